@@ -1,0 +1,209 @@
+"""Turning users' values into checked arrays, and small helpers for arrays and pytrees."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# Anything `as_array` accepts: numbers, nested lists, NumPy and JAX arrays, pandas columns.
+Values = Any
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def known(array: ArrayLike) -> np.ndarray | None:
+    """The array's values, or None under a transformation, where only shapes can be checked."""
+    return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
+
+
+def as_numpy(value: Values, name: str) -> np.ndarray:
+    """A finite floating-point NumPy array, or a ValueError that names the argument."""
+    try:
+        array = np.asarray(value)
+        if value is None or array.dtype.kind in "cUSMm":
+            raise TypeError(f"got {type(value).__name__} of {array.dtype}")
+        if array.dtype not in (np.float32, np.float64):
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    if not np.isfinite(array).all():
+        index = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
+        where = f" at index {index}" if index else ""
+        raise ValueError(f"{name} must be finite, but holds {array[index]} (NaN or infinity){where}")
+    return array
+
+
+def as_array(value: Values, name: str) -> Float[Array, "..."]:
+    """A floating-point JAX array of an explicit dtype, finite if its values are known."""
+    if is_traced(value):
+        array = jnp.asarray(value)
+        return array.astype(array.dtype if jnp.issubdtype(array.dtype, jnp.floating) else float)
+    host = as_numpy(value, name)
+    dtype = jax.dtypes.canonicalize_dtype(host.dtype)
+    if host.size and np.abs(host).max() > np.finfo(dtype).max:
+        raise ValueError(f"{name} is too large for {dtype}: rescale it or enable float64")
+    with jax.core.eval_context():  # Constants stay checkable inside a traced function.
+        return jnp.asarray(host, dtype)
+
+
+def as_matrix(value: Values, name: str, *, vector: str = "row") -> Float[Array, "rows columns"]:
+    """A non-empty matrix. A scalar is 1 x 1, and a vector is read as a "row" or a "column"."""
+    array = as_array(value, name) if is_traced(value) else as_numpy(value, name)
+    if array.ndim > 2 or array.size == 0:
+        raise ValueError(f"{name} must be a non-empty matrix, but has shape {array.shape}")
+    if array.ndim < 2:
+        array = array.reshape((1, -1) if vector == "row" else (-1, 1))
+    return as_array(array, name)
+
+
+def as_positive(value: Values, name: str, *, or_zero: bool = False, max_ndim: int = 0) -> Float[Array, "..."]:
+    array = as_array(value, name)
+    if array.ndim > max_ndim:
+        kind = "a number or one number per channel" if max_ndim else "a single number"
+        raise ValueError(f"{name} must be {kind}, but has shape {array.shape}")
+    values = known(array)
+    if values is not None and ((values < 0) if or_zero else (values <= 0)).any():
+        raise ValueError(f"{name} must be {'zero or ' if or_zero else ''}positive, but is {values}")
+    return array
+
+
+def as_count(value: Any, name: str, *, least: int = 1, most: int = 2**31 - 1024) -> int:
+    """A static size. Whole floats such as 1e6 are accepted."""
+    try:
+        count = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be a whole number known before tracing, but is {value!r}") from None
+    if isinstance(value, bool) or not least <= count <= most:
+        raise ValueError(f"{name} must be from {least} to the limit of {most:,}, but is {value!r}")
+    return count
+
+
+def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Any:
+    """One sample of a signal. NumPy input stays on the host, which is the quicker way into `jit`."""
+    array = as_array(value, name) if is_traced(value) else as_numpy(value, name)
+    if array.shape != (size,) and not (size == 1 and array.ndim == 0):
+        raise ValueError(f"{name} must have shape ({size},), but has shape {array.shape}")
+    return array.reshape(size).astype(dtype)
+
+
+def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None:
+    """Lower and upper input limits, from a (lower, upper) tuple or from magnitudes. Infinity means none."""
+    if limits is None:
+        return None
+    if isinstance(limits, list) and len(limits) == 2 and (size != 2 or np.min(limits[0]) < 0):
+        limits = tuple(limits)
+    xp: Any = jnp if is_traced(limits) else np
+    try:
+        pair = limits if isinstance(limits, tuple) else (-xp.asarray(limits, float), limits)
+        lower, upper = (xp.broadcast_to(xp.asarray(bound, float), (size,)) for bound in pair)
+    except (TypeError, ValueError):
+        raise ValueError(f"input_limits must be (lower, upper) or a magnitude, for {size} inputs, not {limits}") from None
+    if xp is np and not (lower <= upper).all():
+        raise ValueError(f"input_limits must have lower <= upper and no NaN, but are {lower} and {upper}")
+    return jnp.asarray(xp.stack([lower, upper]))
+
+
+def as_key(key: Any) -> Array:
+    """A typed random key from a key, a raw `PRNGKey` or an integer seed."""
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+        return key
+    if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
+        return jax.random.wrap_key_data(key)
+    if isinstance(key, int) or (getattr(key, "shape", None) == () and key.dtype.kind in "iu"):
+        return jax.random.key(key)
+    raise ValueError(f"key must be one jax.random.key or an integer seed, but is {key!r}")
+
+
+def as_callable(function: Any, name: str) -> Callable[..., Any]:
+    """A callable that is a pytree of arrays, so that it can cross `jit` and `scan`."""
+    if not callable(function):
+        raise ValueError(f"{name} must be a function, but is {function!r}")
+    arrays, rest = eqx.partition(function, eqx.is_array)
+    if not jax.tree.leaves(rest):
+        return function
+    leaves, structure = jax.tree.flatten(rest)
+    return _Callable(arrays, (tuple(leaves), structure))
+
+
+class _Callable(eqx.Module):
+    arrays: Any
+    rest: Any = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        return eqx.combine(self.arrays, jax.tree.unflatten(self.rest[1], self.rest[0]))(*args)
+
+
+def expect(value: Any, kind: Any, name: str, example: str) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be {example}, but is of type {type(value).__name__}")
+
+
+def cast(tree: T, dtype: DTypeLike) -> T:
+    """Every floating-point array of the tree in one dtype."""
+
+    def convert(leaf: Any) -> Any:
+        return jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) and leaf.dtype != dtype else leaf
+
+    with contextlib.nullcontext() if is_traced(tree) else jax.core.eval_context():
+        return jax.tree.map(convert, tree)
+
+
+def select(condition: Bool[ArrayLike, ""], chosen: T, other: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def divide(numerator: ArrayLike, denominator: Array) -> Array:
+    """Division by a non-negative number that gives zero, with a zero derivative, at zero."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+def safe_sqrt(value: Array) -> Array:
+    """A square root whose derivative at zero is zero. NaN stays NaN."""
+    zero = value <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
+
+
+def norm(array: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+    return safe_sqrt(jnp.sum(array * array, axis))
+
+
+def precise(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace with full-precision products: accelerators round float32 operands by default."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    return eqx.filter_jit(precise(function))
+
+
+def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:
+    """Run a design computation in float64 and round its result to `dtype`.
+
+    Riccati equations and normal equations square the condition number, which float32 cannot afford on real
+    plants. The switch is local to this call and thread. Traced arguments keep the precision of their trace.
+    """
+    if is_traced(args):
+        return function(*cast(args, dtype))
+    with jax.core.eval_context(), jax.enable_x64(True):
+        return cast(function(*cast(args, jnp.float64)), dtype)

@@ -1,0 +1,96 @@
+"""The interface that `simulate` and a hardware loop share."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Bool, Float, Int
+
+from ._arrays import Values, as_vector, precise
+from ._costs import Cost, Schedule, check_cost
+from ._status import StepInfo
+
+
+class Leap(NamedTuple):
+    """A page of closed-loop steps computed at once. It counts only if it is `exact`."""
+
+    state: Any
+    x: Float[Array, " dx"]
+    v: Float[Array, "page p"]
+    info: StepInfo
+    exact: Bool[Array, ""]
+
+
+# (controller state, x, w, e, times, cost) -> Leap
+Shortcut = Callable[[Any, Array, Array, Array, Int[Array, " page"], Schedule], Leap]
+
+
+class Controller(eqx.Module):
+    """Configuration only: what changes from step to step is in the state that `init` returns."""
+
+    @abc.abstractmethod
+    def init(self, key: Array | None = None) -> Any:
+        """The state before the first step."""
+
+    @abc.abstractmethod
+    def act(self, state: Any, y: Values) -> tuple[Float[Array, " du"], Any]:
+        """The input to apply on measuring `y`."""
+
+    @abc.abstractmethod
+    def update(self, state: Any, u_applied: Values, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
+        """Finish the step, given the input that the plant really received and this round's cost."""
+
+    def shortcut(self, plant: Any) -> Shortcut | None:
+        """A faster equivalent of a page of `act` and `update` on this plant, if there is one."""
+        return None
+
+    def check(self, dy: int, du: int, steps: int) -> None:
+        """Refuse a run that this controller cannot serve."""
+
+
+class CompiledController(Controller):
+    """A controller whose steps check their arguments and run compiled, also from a Python loop."""
+
+    @property
+    @abc.abstractmethod
+    def signature(self) -> tuple[int, int, Any]:
+        """The sizes of y and u, and their dtype."""
+
+    @abc.abstractmethod
+    def _act(self, state: Any, y: Float[Array, " dy"]) -> tuple[Float[Array, " du"], dict[str, Any]]:
+        """The input, and the fields of the state (a NamedTuple) that change."""
+
+    @abc.abstractmethod
+    def _update(self, state: Any, u: Float[Array, " du"], cost: Schedule) -> tuple[Any, StepInfo]: ...
+
+    def act(self, state: Any, y: Values) -> tuple[Float[Array, " du"], Any]:
+        dy, _, dtype = self.signature
+        u, changes = _act(self, state, as_vector(y, dy, "the measurement y", dtype))
+        return u, state._replace(**changes)
+
+    def update(self, state: Any, u_applied: Values, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
+        _, du, dtype = self.signature
+        check_cost(cost)
+        return _update(self, state, as_vector(u_applied, du, "u_applied", dtype), cost)
+
+    def check(self, dy: int, du: int, steps: int) -> None:
+        own_dy, own_du, _ = self.signature
+        if (own_dy, own_du) != (dy, du):
+            raise ValueError(
+                f"controller has the wrong shape: it maps {own_dy} outputs to {own_du} inputs, "
+                f"but the plant has {dy} outputs and {du} inputs"
+            )
+
+
+@jax.jit
+@precise
+def _act(controller: CompiledController, state: Any, y: Array) -> tuple[Array, dict[str, Any]]:
+    return controller._act(state, y)
+
+
+@jax.jit
+@precise
+def _update(controller: CompiledController, state: Any, u: Array, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
+    return controller._update(state, u, cost.schedule(*controller.signature))

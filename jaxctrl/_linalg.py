@@ -1,0 +1,143 @@
+"""Dense linear algebra whose derivatives are finite at ties and whose batches cannot deadlock."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ._arrays import divide, known, precise
+from ._lanes import per_lane
+
+Square = Float[Array, "n n"]
+
+_DOUBLINGS = 32  # Covers 2^32 steps of a response.
+
+
+def identity_like(matrix: Square) -> Square:
+    return jnp.eye(len(matrix), dtype=matrix.dtype)
+
+
+def symmetric(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
+    return (matrix + matrix.mT) / 2
+
+
+def check_symmetric(matrix: Array, name: str, *, semidefinite: bool) -> None:
+    """Refuse asymmetry or a negative eigenvalue beyond the round-off of a float32 product like G W G'."""
+    values = known(matrix)
+    if values is None:
+        return
+    size = np.abs(values).max(axis=(-2, -1))
+    if (np.abs(values - values.mT).max(axis=(-2, -1)) > 1e-4 * size).any():
+        raise ValueError(f"{name} must be symmetric")
+    if semidefinite:
+        smallest = np.linalg.eigvalsh((values + values.mT).astype(float) / 2)[..., 0]
+        negative_diagonal = (np.diagonal(values, axis1=-2, axis2=-1).min(-1) < -1e-12 * size).any()
+        if negative_diagonal or (smallest < -2e-7 * values.shape[-1] * size).any():
+            raise ValueError(
+                f"{name} must be positive semidefinite, but is indefinite, with eigenvalue {smallest.min():.3g}"
+            )
+
+
+def _inverse_with_rule(invert: Any) -> Any:
+    function = jax.custom_jvp(lambda matrix: per_lane(invert)(matrix))
+
+    @function.defjvp
+    @precise
+    def _rule(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+        result = function(*primals)
+        return result, -result @ tangents[0] @ result
+
+    return function
+
+
+inverse = _inverse_with_rule(jnp.linalg.inv)
+lower_inverse = _inverse_with_rule(
+    lambda lower: lax.linalg.triangular_solve(lower, identity_like(lower), left_side=True, lower=True)
+)
+
+
+@jax.custom_jvp
+def cholesky(matrix: Square) -> tuple[Square, Square]:
+    """The lower factor of a positive definite matrix, and that factor's inverse. NaN if there is none."""
+    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(matrix)
+    return lower, lower_inverse(lower)
+
+
+@cholesky.defjvp
+@precise
+def _cholesky_rule(primals: tuple[Square], tangents: tuple[Square]) -> Any:
+    lower, inverted = cholesky(*primals)
+    half_lower = jnp.tri(len(lower), dtype=lower.dtype) - identity_like(lower) / 2
+    relative = half_lower * (inverted @ symmetric(tangents[0]) @ inverted.T)
+    return (lower, inverted), (lower @ relative, -relative @ inverted)
+
+
+def _eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:
+    return per_lane(lambda matrix: tuple(jnp.linalg.eigh(matrix)))(lax.stop_gradient(matrix))  # pyright: ignore
+
+
+def eigenvalues(matrix: Square) -> Float[Array, " n"]:
+    """Ascending eigenvalues of a symmetric matrix."""
+    vectors = _eigh(matrix)[1]
+    return jnp.sum(vectors * (matrix @ vectors), axis=0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def symmetric_power(matrix: Square, exponent: float) -> Square:
+    """A power of a positive semidefinite matrix."""
+    values, vectors = _eigh(matrix)
+    return (vectors * jnp.maximum(values, 0) ** exponent) @ vectors.T
+
+
+@symmetric_power.defjvp
+@precise
+def _power_rule(exponent: float, primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    values, vectors = _eigh(primals[0])
+    a, b = jnp.maximum(values, 0)[:, None], jnp.maximum(values, 0)[None]
+    middle = (a + b) / 2
+    tied = abs(a - b) <= jnp.finfo(values.dtype).eps ** (1 / 3) * middle
+    slope = jnp.where(
+        tied,
+        divide(exponent * middle**exponent, middle),
+        (a**exponent - b**exponent) / jnp.where(tied, 1, a - b),
+    )
+    change = vectors @ (slope * (vectors.T @ symmetric(tangents[0]) @ vectors)) @ vectors.T
+    return symmetric_power(primals[0], exponent), change
+
+
+def solve_lyapunov(A: Square, Q: Square) -> Square:
+    """X = A'XA + Q for a stable A, by doubling."""
+
+    def double(state: tuple[Square, Square], _: None) -> tuple[tuple[Square, Square], None]:
+        power, total = state
+        return (power @ power, total + power.T @ total @ power), None
+
+    return lax.scan(double, (A, Q), length=_DOUBLINGS)[0][1]
+
+
+def spectral_radius(A: Square) -> Float[Array, ""]:
+    """Gelfand's formula by repeated squaring, since not every backend has a general eigensolver."""
+
+    def square(power: Square, weight: Array) -> tuple[Square, Array]:
+        size = lax.stop_gradient(jnp.abs(power).max())
+        power = divide(power, size)
+        return power @ power, weight * jnp.log(size)
+
+    weights = 0.5 ** jnp.arange(_DOUBLINGS, dtype=A.dtype)
+    power, logs = lax.scan(square, A, weights)
+    last = jnp.abs(power).max()
+    return jnp.exp(logs.sum() + weights[-1] / 2 * jnp.log(jnp.where(last > 0, last, 1)))
+
+
+def windows(history: Float[Array, "past ..."], new: Float[Array, "b ..."]) -> tuple[Array, Array]:
+    """Append samples to a history (oldest first). Return it at its old length, and each new sample's
+    window, newest first: shape (b, past + 1, ...)."""
+    past, count = len(history), len(new)
+    joined = jnp.concatenate([history, new])
+    if count == 1:
+        return joined[1:], joined[None, ::-1]
+    return joined[count:], jnp.stack([joined[past - lag : past - lag + count] for lag in range(past + 1)], 1)

@@ -1,0 +1,87 @@
+"""The cost of a single round as a function of one vector, with what learners need of its curvature."""
+
+import abc
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ._linalg import eigenvalues
+
+Vector = Float[Array, " p"]
+Weight = Float[Array, " p"] | Float[Array, "p p"]  # A diagonal or a symmetric matrix.
+
+
+def weigh(weight: Weight, array: Float[Array, "p ..."]) -> Float[Array, "p ..."]:
+    if weight.ndim == 2:
+        return jnp.tensordot(weight, array, 1)
+    return weight.reshape(-1, *(1,) * (array.ndim - 1)) * array
+
+
+def dense(weight: Weight) -> Float[Array, "p p"]:
+    return weight if weight.ndim == 2 else jnp.diag(weight)
+
+
+class Stage(eqx.Module):
+    """A convex function whose Hessian lies between W and `spread` * W, where W = root @ root."""
+
+    root: eqx.AbstractVar[Weight]
+
+    @abc.abstractmethod
+    def __call__(self, v: Vector) -> Float[Array, ""]: ...
+
+    @abc.abstractmethod
+    def whitened_gradient(self, offset: Vector, effect: Vector) -> Vector:
+        """root^-1 times the gradient at offset + root^-1 effect."""
+
+    @abc.abstractmethod
+    def curvature(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """Bounds (alpha, beta) on the Hessian's eigenvalues."""
+
+    @abc.abstractmethod
+    def spread(self) -> Float[Array, ""]: ...
+
+
+class QuadraticStage(Stage):
+    """(v - target)' weight (v - target)."""
+
+    weight: Weight
+    root: Weight
+    target: Vector
+
+    def __call__(self, v: Vector) -> Float[Array, ""]:
+        return jnp.sum((v - self.target) * weigh(self.weight, v - self.target))
+
+    def whitened_gradient(self, offset: Vector, effect: Vector) -> Vector:
+        return weigh(self.root, offset - self.target) + effect
+
+    def curvature(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        values = self.weight if self.weight.ndim == 1 else eigenvalues(self.weight)
+        return 2 * values.min(), 2 * values.max()
+
+    def spread(self) -> Float[Array, ""]:
+        return jnp.ones((), self.root.dtype)
+
+
+class ConvexStage(Stage):
+    """function(v - target). Without strong convexity, `root` only sets the units of the signals."""
+
+    function: Callable[[Vector], Array]
+    root: Vector
+    target: Vector
+    alpha: Float[Array, ""]
+    beta: Float[Array, ""]
+
+    def __call__(self, v: Vector) -> Float[Array, ""]:
+        return self.function(v - self.target)
+
+    def whitened_gradient(self, offset: Vector, effect: Vector) -> Vector:
+        return jax.grad(self)(offset + effect / self.root) / self.root
+
+    def curvature(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        return self.alpha, self.beta
+
+    def spread(self) -> Float[Array, ""]:
+        return jnp.where(self.alpha > 0, self.beta / jnp.where(self.alpha > 0, self.alpha, 1), 1)

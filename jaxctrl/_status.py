@@ -1,0 +1,92 @@
+"""Faults inside compiled code: recorded as they happen and raised once, afterwards."""
+
+import enum
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from ._arrays import is_traced
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    DIVERGED = 1
+    PROJECTION_FAILED = 2
+    IDENTIFICATION_FAILED = 3
+    NEEDS_FLOAT64 = 4
+
+
+_CAUSES = {
+    Fault.DIVERGED: (
+        "the run diverged at step {step}: a signal is not finite, or is 1e10 times the disturbance. Check that "
+        "the controller stabilises this plant, and lower step_size or set a radius"
+    ),
+    Fault.PROJECTION_FAILED: (
+        "the projection failed to converge at step {step}. Use float64, a larger regularizer or a larger radius"
+    ),
+    Fault.IDENTIFICATION_FAILED: (
+        "identification failed at step {step}: the exploration inputs were not exciting enough to fit a model"
+    ),
+    Fault.NEEDS_FLOAT64: (
+        "the run needs float64 from step {step}: round-off in the plant's state is a noticeable part of the "
+        'cost. Call jax.config.update("jax_enable_x64", True) before building the plant'
+    ),
+}
+
+
+class RunError(RuntimeError):
+    """A run met a fault. `fault` says which, and `step` when, counting from 0."""
+
+    def __init__(self, fault: Fault, step: int) -> None:
+        super().__init__(fault, step)
+        self.fault, self.step = fault, step
+
+    def __str__(self) -> str:
+        return _CAUSES[self.fault].format(step=self.step)
+
+
+def fault_if(condition: Bool[Array, "*shape"], fault: Fault) -> Int[Array, "*shape"]:
+    return jnp.where(condition, jnp.int32(fault), jnp.int32(Fault.NONE))
+
+
+class Status(NamedTuple):
+    """The first fault of a run (a `Fault` code) and its step, or 0 and -1."""
+
+    fault: Int[Array, ""]
+    step: Int[Array, ""]
+
+    @staticmethod
+    def fine() -> "Status":
+        return Status(jnp.int32(Fault.NONE), jnp.int32(-1))
+
+    @property
+    def ok(self) -> Bool[Array, ""]:
+        return self.fault == jnp.int32(Fault.NONE)
+
+    def record(self, faults: Int[Array, " n"], times: Int[Array, " n"]) -> "Status":
+        """Keep the earliest fault."""
+        first = jnp.where(faults > 0, times, jnp.iinfo(jnp.int32).max).min()
+        fault = jnp.where(times == first, faults, 0).max()
+        fresh = self.ok & (fault > 0)
+        return Status(jnp.where(fresh, fault, self.fault), jnp.where(fresh, first, self.step))
+
+    def throw(self) -> None:
+        """Raise `RunError` for the first faulty lane. Does nothing under a transformation."""
+        if not is_traced(self):
+            faults = np.asarray(self.fault).ravel()
+            if faults.any():
+                lane = np.flatnonzero(faults)[0]
+                raise RunError(Fault(faults[lane]), int(np.asarray(self.step).ravel()[lane]))
+
+
+class StepInfo(NamedTuple):
+    """What one update of a learner or a controller reports."""
+
+    fault: Int[Array, ""]
+    projected: Bool[Array, ""]
+
+    @staticmethod
+    def quiet(*shape: int) -> "StepInfo":
+        return StepInfo(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))

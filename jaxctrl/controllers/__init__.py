@@ -1,0 +1,1 @@
+"""Controllers that learn: where learners and linear systems meet."""

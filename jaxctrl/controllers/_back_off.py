@@ -1,0 +1,3 @@
+import equinox as eqx
+class Watch: pass
+class BackOff(eqx.Module): pass

@@ -1,0 +1,216 @@
+"""Disturbance response control: a learned filter of what the loop would have measured without it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._arrays import as_array, cast
+from .._controller import CompiledController, Leap, Shortcut
+from .._costs import Schedule
+from .._signals import PAGE
+from .._stages import Stage
+from .._status import StepInfo
+from ..domains._domain import Domain
+from ..learners._learner import AffineLoss, Learner
+from ..systems._linear_controller import LinearController, disturbance_response, input_response
+from ..systems._plant import LinearSystem
+from ..systems._response import Lifted, Response
+from ._back_off import BackOff, Watch
+from ._features import Features
+
+Filter = Float[Array, "memory du channels"]
+
+
+class Regressors(NamedTuple):
+    """H is the features filtered by the response, and a lag of it is an earlier value of it.
+
+    So only one signal per pair of channel and input is filtered, and its recent values are kept.
+    """
+
+    filtering: Float[Array, "channels du n"]
+    history: Float[Array, "past p du channels"]
+
+
+class DRCState(NamedTuple):
+    params: Filter
+    learner: Any
+    t: Int[Array, ""]
+    nominal: Float[Array, " ds"]
+    own: Float[Array, " n"]  # The response model's state under the extra inputs so far.
+    history: Float[Array, "past channels"]
+    regressors: Regressors | None
+    watch: Watch | None
+    y: Float[Array, " dy"]
+
+
+class DRC(CompiledController):
+    """u = nominal(y) + sum_i M[i] omega_nat[t - i]. Build one with `drc_ons`, `drc` or `gpc`.
+
+    `model` is the plant, or the nominal loop's response to the extra input. With no `learner`, M stays at
+    `initial`. `reach` is each input's total effect on the cost, which tells the learner the signals' scale.
+    """
+
+    model: LinearSystem | Response
+    nominal: LinearController
+    features: Features
+    domain: Domain
+    learner: Learner | None
+    reach: Float[Array, " du"]
+    back_off: BackOff | None = None
+    initial: Filter | None = None
+
+    @property
+    def signature(self) -> tuple[int, int, Any]:
+        return self.nominal.signature
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of the filter M."""
+        dy, du, _ = self.signature
+        return self.features.memory, du, self.features.channels(dy)
+
+    @property
+    def response(self) -> Response:
+        return self.model if isinstance(self.model, Response) else input_response(self.model, self.nominal)
+
+    def frozen(self, params: Filter) -> "DRC":
+        """The controller that always plays the filter `params`."""
+        params = as_array(params, "params")
+        if params.shape != self.shape:
+            raise ValueError(f"params must have shape {self.shape}, but has shape {params.shape}")
+        return dataclasses.replace(self, learner=None, back_off=None, initial=cast(params, self.reach.dtype))
+
+    def family(self, plant: LinearSystem) -> "DRC":
+        """The class of fixed filters that regret is measured against, on the true plant."""
+        return dataclasses.replace(self, model=plant, learner=None, back_off=None, initial=None)
+
+    def check(self, dy: int, du: int, steps: int) -> None:
+        super().check(dy, du, steps)
+        if self.features.reference is not None:
+            self.features.reference.check("the controller's reference", dy, steps)
+
+    def init(self, key: Array | None = None) -> DRCState:
+        (dy, _, dtype), past, response = self.signature, self.features.lags - 1, self.response
+        params = jnp.zeros(self.shape, dtype) if self.initial is None else self.initial
+        return DRCState(
+            params=params,
+            learner=None if self.learner is None else self.learner.init(params),
+            t=jnp.int32(0),
+            nominal=self.nominal.init().s,
+            own=response.rest(),
+            history=jnp.zeros((past, self.shape[2]), dtype),
+            regressors=None if self.learner is None else self.rested_regressors(),
+            watch=None if self.back_off is None else self.back_off.init(dtype),
+            y=jnp.zeros(dy, dtype),
+        )
+
+    def rested_regressors(self) -> Regressors:
+        (dy, du, dtype), channels = self.signature, self.shape[2]
+        history = jnp.zeros((self.features.lags - 1, dy + du, du, channels), dtype)
+        return Regressors(self.response.rest(channels, du), history)
+
+    def losses(self, costs: Stage, natural: Array, features: Array, filtered: Array) -> AffineLoss:
+        """A stack of losses from v_nat (n, p), the features (n, memory, channels) and H (n, memory, p, ...)."""
+        energy = self.reach[None, :, None] * jnp.sum(features**2, 1)[:, None]
+        matrix = filtered.swapaxes(1, 2).reshape(*natural.shape, -1)
+        return AffineLoss(costs, natural, matrix, energy.reshape(len(natural), -1))
+
+    def _recover(self, state: DRCState, y: Array, own: Array) -> tuple[Array, Array, Array]:
+        """This step's signals (1, channels), their history and the features, given the extra inputs' effect."""
+        omega = self.nominal.omega(state.nominal, y) - own[-len(y) :]
+        signals = self.features.signals(omega[None], state.t[None])
+        return signals, *self.features.window(state.history, signals)
+
+    def _act(self, state: DRCState, y: Array) -> tuple[Array, dict[str, Any]]:
+        features = self._recover(state, y, self.response.free(state.own))[2]
+        extra = _play(state.params[None], features, state.watch)[0]
+        return self.nominal.feedback(state.nominal, y) + extra, {"y": y}
+
+    def _update(self, state: DRCState, u: Array, cost: Schedule) -> tuple[DRCState, StepInfo]:
+        response, y, p = self.response, state.y, len(state.y) + len(u)
+        own, feedback = response.free(state.own), self.nominal.feedback(state.nominal, y)
+        signals, history, features = self._recover(state, y, own)
+        after = state._replace(
+            t=state.t + 1,
+            nominal=self.nominal.advance(state.nominal, y, u - feedback),
+            own=response.push(state.own, u - feedback),
+            history=history,
+        )
+        if self.learner is None or state.regressors is None:
+            return after, StepInfo.quiet()
+
+        inputs = signals[0, :, None, None] * jnp.eye(len(u), dtype=u.dtype)[None]
+        newest = (response.free(state.regressors.filtering) + inputs @ response.direct.T)[..., :p]
+        lagged, filtered = self.features.window(state.regressors.history, newest.T[None])
+        natural, costs = (jnp.concatenate([y, feedback]) - own[:p])[None], cost.over(state.t[None])
+        loss = jax.tree.map(lambda leaf: leaf[0], self.losses(costs, natural, features, filtered))
+        params, learner, info = self.learner.update(state.learner, state.params, loss, self.domain)
+        watch, _ = self._watch(state, costs, jnp.concatenate([y, u])[None], natural)
+        regressors = Regressors(response.push(state.regressors.filtering, inputs), lagged)
+        return after._replace(params=params, learner=learner, regressors=regressors, watch=watch), info
+
+    def _watch(self, state: DRCState, costs: Stage, v: Array, natural: Array) -> tuple[Watch | None, Array]:
+        if self.back_off is None or state.watch is None:
+            return None, jnp.bool_(False)
+        evaluate = jax.vmap(lambda cost, v: cost(v))
+        return self.back_off.observe(state.watch, state.t, evaluate(costs, v), evaluate(costs, natural))
+
+    def shortcut(self, plant: Any) -> Shortcut | None:
+        """With an exact model, the natural signals do not depend on the filter, so a page of them comes
+        first, then all its updates, then the inputs' effect."""
+        if not isinstance(self.model, LinearSystem) or self.model is not plant:
+            return None
+        paged = PagedLoop(self, plant)
+
+        def leap(state: DRCState, x: Array, w: Array, e: Array, times: Array, cost: Schedule) -> Leap:
+            resting = jnp.concatenate([x, state.nominal]) - state.own
+            resting, natural, signals = paged.natural(resting, w, e, times)
+            history, features = self.features.window(state.history, signals)
+            after, costs = state._replace(t=state.t + PAGE, history=history), cost.over(times)
+            played, info, exact = state.params[None], StepInfo.quiet(PAGE), state.t == times[0]
+            if self.learner is not None and state.regressors is not None:
+                regressors, filtered = paged.filtered(state.regressors, signals)
+                losses = self.losses(costs, natural, features, filtered)
+                path, learner, info, whole = self.learner.update_many(state.learner, state.params, losses, self.domain)
+                played, exact = jnp.concatenate([played, path[:-1]]), exact & whole
+                after = after._replace(params=path[-1], learner=learner, regressors=regressors)
+            own, effect = paged.inputs(state.own, _play(played, features, state.watch))
+            joint, v = resting + own, natural + effect
+            watch, alarmed = self._watch(state, costs, v, natural)
+            after = after._replace(nominal=joint[len(x) :], own=own, watch=watch, y=v[-1, : plant.dy])
+            return Leap(after, joint[: len(x)], v, info, exact & ~alarmed)
+
+        return leap
+
+
+class PagedLoop(eqx.Module):
+    """The nominal loop of a known plant, a page of steps at a time."""
+
+    features: Features
+    disturbances: Lifted
+    inputs: Lifted
+
+    def __init__(self, controller: DRC, plant: LinearSystem) -> None:
+        self.features = controller.features
+        self.disturbances = Lifted(disturbance_response(plant, controller.nominal), PAGE)
+        self.inputs = Lifted(input_response(plant, controller.nominal).part(slice(plant.dy + plant.du)), PAGE)
+
+    def natural(self, state: Array, w: Array, e: Array, times: Array) -> tuple[Array, Array, Array]:
+        """With no extra input: the state [x; s] after the page, v_nat, and the features' signals."""
+        state, outputs = self.disturbances(state, jnp.concatenate([w, e], 1))
+        p = outputs.shape[1] - e.shape[1]
+        return state, outputs[:, :p], self.features.signals(outputs[:, p:], times)
+
+    def filtered(self, regressors: Regressors, signals: Float[Array, "page channels"]) -> tuple[Regressors, Array]:
+        filtering, newest = self.inputs.each(regressors.filtering, signals)
+        history, filtered = self.features.window(regressors.history, newest.transpose(2, 3, 1, 0))
+        return Regressors(filtering, history), filtered
+
+
+def _play(params: Array, features: Float[Array, "n memory channels"], watch: Watch | None) -> Float[Array, "n du"]:
+    extra = jnp.sum(params * features[:, :, None], (1, 3))
+    return extra if watch is None else watch.gain * extra

@@ -1,0 +1,1 @@
+"""Convex sets, and projection onto them in a learner's metric."""

@@ -1,0 +1,93 @@
+"""Quadratic norms |x|^2 = x' Lam x, held in the forms that learners maintain."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._arrays import select
+from .._linalg import cholesky, identity_like, inverse, lower_inverse
+
+Factor = Float[Array, "d d"]
+
+MAX_DENSE = 8192  # One such float32 matrix takes 256 MB, and a step holds a few.
+
+
+class Diagonal(NamedTuple):
+    """Lam = diag(weights)."""
+
+    weights: Float[Array, " d"]
+
+    def whiten(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
+        """A vector whose length is the gradient's dual norm."""
+        return gradient / jnp.sqrt(self.weights)
+
+    def solve(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
+        return gradient / self.weights
+
+    def factored(self) -> "Factored":
+        return Factored(jnp.diag(1 / jnp.sqrt(self.weights)))
+
+
+class Factored(NamedTuple):
+    """Lam^-1 = V'V for a square V. Lam itself is never formed: in float32 it soon turns indefinite."""
+
+    V: Factor
+
+    def whiten(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
+        return self.V @ gradient
+
+    def solve(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
+        return (self.V @ gradient) @ self.V
+
+    def factored(self) -> "Factored":
+        return self
+
+    def root(self) -> Factor:
+        """S with Lam = S'S."""
+        return inverse(self.V).T
+
+
+Metric = Diagonal | Factored
+
+
+def factor(matrix: Float[Array, "d d"]) -> Factored:
+    """The metric of a positive definite matrix, lifted a little if round-off has made it indefinite."""
+    failed = jnp.isnan(cholesky(matrix)[0][-1, -1])
+    lift = jnp.where(failed, 1e-7 * len(matrix), 0).astype(matrix.dtype)
+    return Factored(cholesky(matrix + lift * jnp.diag(jnp.diag(matrix)))[1])
+
+
+def add_diagonal(V: Factor, diagonal: Float[Array, " d"], keep: Array | float = 1.0) -> Factor:
+    """The factor of keep * Lam + diag(diagonal). The diagonal may be negative."""
+    inner = keep * identity_like(V) + (V * diagonal[None]) @ V.T
+    # Errs towards a larger Lam, so that round-off cannot make a nearly singular `inner` indefinite.
+    inner += 4 * jnp.finfo(V.dtype).eps * jnp.diag(jnp.diag(inner))
+    changed = cholesky(inner)[1] @ V
+    return select(jnp.isfinite(changed).all(), changed, V)
+
+
+def add_rows(V: Factor, rows: Float[Array, "n d"]) -> tuple[Factor, Array, Array, Float[Array, "n d"]]:
+    """The factor of Lam + rows' rows, at O(n d^2).
+
+    Also returns L = cholesky(I + rows Lam^-1 rows'), its inverse, and rows Lam^-1, from which the
+    gain of every row follows.
+    """
+    if len(rows) == 1:  # The same formulas in scalars, which vectorise across lanes where LAPACK does not.
+        whitened = V @ rows[0]
+        solved, square = whitened @ V, 1 + whitened @ whitened
+        lower = jnp.sqrt(square).reshape(1, 1)
+        return V - jnp.outer(whitened / (square + lower[0, 0]), solved), lower, 1 / lower, solved[None]
+    whitened = rows @ V.T
+    solved = whitened @ V
+    gram = whitened @ whitened.T
+    lower, inverted = cholesky(identity_like(gram) + gram)
+    shrink = lower_inverse(lower + identity_like(gram)).T @ inverted
+    return V - (whitened.T @ shrink) @ solved, lower, inverted, solved
+
+
+def check_dense(size: int, name: str, advice: str) -> None:
+    if size > MAX_DENSE:
+        raise ValueError(
+            f"{name} needs a full matrix over {size:,} parameters, past the limit of {MAX_DENSE:,}: {advice}"
+        )

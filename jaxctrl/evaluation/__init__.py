@@ -1,0 +1,1 @@
+"""Running a controller on a task, and measuring it against the best in hindsight."""

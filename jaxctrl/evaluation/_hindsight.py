@@ -1,0 +1,109 @@
+"""The best fixed filter in hindsight, and regret against it."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._arrays import Values, as_count, cast, compiled, expect, in_float64
+from .._signals import Replay
+from ..controllers._drc import DRC, Filter
+from ..domains._domain import Unconstrained
+from ..domains._metrics import check_dense
+from ..systems._design import check_stabilises
+from ..systems._plant import LinearSystem
+from ._best_filter import Problem, best_filter
+from ._loop import Plan, advance, rested
+from ._simulate import Rollout, simulate
+from ._task import Task
+
+
+class Hindsight(NamedTuple):
+    """No filter of the class costs less than `rollout` by more than `gap`."""
+
+    params: Filter
+    rollout: Rollout
+    gap: Float[Array, ""]
+
+
+def best_in_hindsight(task: Task, controller: Any, run: Rollout) -> Hindsight:
+    """The best fixed filter of the controller's class on the disturbances that `run` met.
+
+    It plays on the task's true plant, untruncated and without input limits. An adversary's disturbances are
+    replayed; it does not react again.
+    """
+    family, replayed = family_of(task, controller), replay(task, run)
+    steps = len(run.cost)
+    problem = Problem(replayed, family, run.final.key, jnp.int32(steps))
+    params, gap = in_float64(_solve, task.plant.dtype, problem, steps)
+    return Hindsight(params, simulate(replayed, family.frozen(params), steps=steps), gap)
+
+
+def regret(run: Rollout, reference: Rollout | Hindsight) -> Float[Array, " steps"]:
+    """The cumulative cost of `run` less that of `reference`. Summing differences keeps float32 accurate."""
+    reference = reference.rollout if isinstance(reference, Hindsight) else reference
+    expect(run, Rollout, "run", "a Rollout from simulate")
+    expect(reference, Rollout, "reference", "a Rollout from simulate")
+    if (run.cost.shape, run.every) != (reference.cost.shape, reference.every):
+        raise ValueError(
+            f"run and reference must cover the same steps, but have shapes {run.cost.shape} and "
+            f"{reference.cost.shape}, saved every {run.every} and {reference.every}"
+        )
+    return jnp.cumsum(run.cost - reference.cost, axis=-1)
+
+
+def regret_curve(task: Task, controller: Any, run: Rollout, horizons: Values) -> Float[Array, " horizons"]:
+    """The regret after each number of steps in `horizons`, against the best filter for those steps alone."""
+    family, replayed, steps = family_of(task, controller), replay(task, run), len(run.cost)
+    counts = [as_count(horizon, "each of horizons", most=steps) for horizon in np.ravel(horizons).tolist()]
+    if not counts:
+        raise ValueError("horizons must not be empty")
+    problem = Problem(replayed, family, run.final.key, jnp.asarray(counts, jnp.int32))
+    return in_float64(_regrets, task.plant.dtype, problem, run.cost)
+
+
+def family_of(task: Task, controller: Any) -> DRC:
+    """The fixed filters that the controller competes with, on the task's plant."""
+    expect(task, Task, "task", "a Task")
+    plant = task.plant
+    if not isinstance(plant, LinearSystem):
+        raise ValueError("the best filter in hindsight needs a linear plant: pass regret=False, or compare costs")
+    if not hasattr(controller, "family"):
+        raise ValueError(f"controller must be a DRC controller, to define the filters, not a {type(controller).__name__}")
+    family = cast(controller, plant.dtype).family(plant)
+    check_stabilises(plant, family.nominal)
+    check_dense(int(np.prod(family.shape)), "the best filter in hindsight", "lower memory, or pass regret=False")
+    if isinstance(family.domain, Unconstrained) and not task.cost.strongly_convex:
+        raise ValueError("the cost is not strongly convex, so certifying the best filter needs a radius: set one")
+    return family
+
+
+def replay(task: Task, run: Rollout) -> Task:
+    """The task with the run's own disturbances, and no input limits."""
+    expect(run, Rollout, "run", "a Rollout from simulate")
+    if run.w is None or run.e is None or run.every > 1 or run.resumed:
+        raise ValueError("run must hold w and e at every step from the start: simulate it with the default save")
+    run.status.throw()
+    return Task(task.plant, task.cost, Replay(run.w), Replay(run.e))
+
+
+def without_limits(task: Task) -> Task:
+    return eqx.tree_at(lambda task: task.input_limits, task, None, is_leaf=lambda leaf: leaf is None)
+
+
+_solve = compiled(lambda problem, steps: best_filter(problem, steps))
+
+
+@compiled
+def _regrets(problem: Problem, cost: Float[Array, " steps"]) -> Float[Array, " horizons"]:
+    task, steps = problem.task, len(cost)
+
+    def at(horizon: Array) -> Array:
+        best = problem.family.frozen(best_filter(problem._replace(horizon=horizon), steps)[0])
+        saved = advance(task, best, rested(task, best, problem.key), horizon, Plan(steps, exact_model=True))[1]
+        return jnp.where(jnp.arange(steps) < horizon, cost - saved["cost"], 0).sum()
+
+    return lax.map(at, problem.horizon)

@@ -1,0 +1,124 @@
+"""Running one controller on one task."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._arrays import as_count, as_key, compiled, expect, known
+from .._controller import Controller
+from .._signals import PAGE
+from .._status import Status
+from ._loop import SIGNALS, LoopState, Plan, advance, exact_model, rested
+from ._task import Task
+
+MAX_SAVED_BYTES = 4 * 2**30
+
+
+class Rollout(eqx.Module):
+    """A run's signals, time first. One that was not saved is None.
+
+    With `every` above 1, `cost` and `projected` are sums over each interval and the rest are its last values.
+    """
+
+    final: LoopState
+    cost: Float[Array, " steps"]
+    y: Float[Array, "steps dy"] | None = None
+    u: Float[Array, "steps du"] | None = None
+    w: Float[Array, "steps dx"] | None = None
+    e: Float[Array, "steps dy"] | None = None
+    projected: Int[Array, " steps"] | None = None  # Whether the constraint was active.
+    every: int = eqx.field(static=True, default=1)
+    resumed: bool = eqx.field(static=True, default=False)
+
+    @property
+    def status(self) -> Status:
+        return self.final.status
+
+    @property
+    def params(self) -> Float[Array, "memory du channels"]:
+        """A DRC controller's filter after the last update."""
+        return self.final.controller.params
+
+
+def simulate(
+    task: Task,
+    controller: Controller,
+    *,
+    steps: int,
+    key: Any = None,
+    start: LoopState | None = None,
+    save: Sequence[str] = SIGNALS,
+    every: int = 1,
+    throw: bool = True,
+) -> Rollout:
+    """Run the closed loop for `steps` steps. It jits, vmaps and differentiates.
+
+    Args:
+        key: A random key or an integer seed; needed if a disturbance is random.
+        start: An earlier run's `final`, to continue from.
+        save: The signals to keep besides the cost.
+        every: Keep one entry per this many steps.
+        throw: Raise `RunError` on a fault. If False, or under a transformation, the fault is in `status`
+            and the cost is NaN from its step on.
+    """
+    steps, every = as_count(steps, "steps"), as_count(every, "every")
+    begin = 0 if start is None else _begin_of(start, key)
+    check_run(task, controller, steps + (begin or 0))
+    if start is None and key is None and task.is_random:
+        raise ValueError("key is needed, since the task's disturbance is random: pass key=jax.random.key(0)")
+    save = as_saved(save)
+    check_saved_size(task, save, steps // every)
+    aligned = begin is not None and begin % PAGE == 0
+    plan = Plan(steps, save, min(every, steps), aligned, exact_model(task, controller))
+    final, signals = _run(task, controller, start, np.uint32(0) if key is None else _as_seed(key), plan)
+    if throw:
+        final.status.throw()
+    return Rollout(final, **signals, every=plan.every, resumed=start is not None)
+
+
+def check_run(task: Task, controller: Any, steps: int) -> None:
+    expect(task, Task, "task", "a Task")
+    if not all(hasattr(controller, method) for method in ("init", "act", "update")):
+        raise ValueError(f"controller must have init, act and update, but is of type {type(controller).__name__}")
+    task.check(steps)
+    if isinstance(controller, Controller):
+        controller.check(task.plant.dy, task.plant.du, steps)
+
+
+def as_saved(save: Sequence[str]) -> tuple[str, ...]:
+    names = {save} if isinstance(save, str) else set(save)
+    if not names <= set(SIGNALS):
+        raise ValueError(f"save must name signals from {SIGNALS}, but has {sorted(names - set(SIGNALS))}")
+    return tuple(name for name in SIGNALS if name == "cost" or name in names)
+
+
+def check_saved_size(task: Task, save: Sequence[str], entries: int) -> None:
+    plant = task.plant
+    widths = dict(y=plant.dy, u=plant.du, w=plant.dx, e=plant.dy)
+    size = entries * sum(widths.get(name, 1) for name in save) * plant.dtype.itemsize
+    if size > MAX_SAVED_BYTES:
+        raise ValueError(
+            f"these steps would save {size / 2**30:.3g} GB, past the limit of {MAX_SAVED_BYTES // 2**30} GB: "
+            "raise every, or name fewer signals in save"
+        )
+
+
+def _as_seed(key: Any) -> Any:
+    return np.uint32(key) if isinstance(key, int) and 0 <= key < 2**32 else as_key(key)
+
+
+def _begin_of(start: LoopState, key: Any) -> int | None:
+    expect(start, LoopState, "start", "an earlier run's `final`")
+    if key is not None:
+        raise ValueError("key must be left out with start: a resumed run continues its own noise")
+    t = known(start.t)
+    return None if t is None else int(t)
+
+
+@compiled
+def _run(task: Task, controller: Controller, start: LoopState | None, key: Any, plan: Plan) -> Any:
+    state = rested(task, controller, as_key(key)) if start is None else start
+    return advance(task, controller, state, state.t + plan.steps, plan)

@@ -1,0 +1,1 @@
+"""Batches of runs, their storage and plots, example plants, and the named experiments."""

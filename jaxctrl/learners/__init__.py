@@ -1,0 +1,1 @@
+"""Online convex optimisation. Nothing here knows about plants."""

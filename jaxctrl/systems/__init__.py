@@ -1,0 +1,1 @@
+"""Linear systems: plants, fixed controllers, responses and identification. Nothing here learns online."""

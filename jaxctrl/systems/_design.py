@@ -1,0 +1,147 @@
+"""Classical designs: LQR, LQG and H-infinity state feedback."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import block_diag
+from jaxtyping import Array, Float
+
+from .._arrays import Values, as_positive, compiled, expect, in_float64, is_traced, known, norm
+from .._costs import Cost, as_weight, check_cost, expand_weight
+from .._linalg import Square, eigenvalues, identity_like, inverse, spectral_radius
+from .._stages import QuadraticStage, dense
+from ._linear_controller import LinearController, disturbance_response, static_feedback
+from ._plant import LinearSystem
+from ._riccati import optimal_gain, stabilising_solution
+
+_NO_REGULATOR = (
+    "plant and cost admit no stabilising controller: (A, B) is not stabilisable, or the cost does not see a "
+    "mode on the unit circle, or leaves an input both free and without effect"
+)
+
+
+def lqr(plant: LinearSystem, cost: Cost) -> LinearController:
+    """The optimal state feedback u = +Ky. The output must determine the state; otherwise use `lqg`."""
+    _check_observed(plant, cost, "lqr")
+    return static_feedback(_solved(in_float64(_lqr, plant.dtype, plant, cost), _NO_REGULATOR))
+
+
+def lqg(plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: Values = 1.0) -> LinearController:
+    """The optimal controller for white noise of these covariances, using the current measurement too.
+
+    Each covariance is a scalar, a diagonal or a matrix. As a nominal controller it offers the innovation.
+    """
+    check_design(plant, cost)
+    covariances = as_weight(process_cov, "process_cov"), as_weight(sensor_cov, "sensor_cov")
+    F, filter_gain, (A, B, C, D, Cw) = in_float64(_lqg, plant.dtype, plant, cost, *covariances)
+    _solved(F, _NO_REGULATOR)
+    _solved(
+        filter_gain,
+        "plant has no stable Kalman filter: (A, C) is not detectable, so no controller stabilises it, or "
+        "process_cov misses a mode on the unit circle, or both covariances leave an output without noise",
+    )
+    return LinearController(A, B, C, D, Bu=plant.B, Cw=Cw)
+
+
+def h_infinity(plant: LinearSystem, cost: Cost, gamma: Values | None = None) -> LinearController:
+    """State feedback whose total cost is under gamma^2 sum |w|^2 for every process disturbance.
+
+    With no `gamma`, it is 5% above the least that can be had.
+    """
+    _check_observed(plant, cost, "h_infinity")
+    level = None if gamma is None else as_positive(gamma, "gamma")
+    K, least = in_float64(_h_infinity, plant.dtype, plant, cost, level)
+    _solved(least, _NO_REGULATOR)
+    return static_feedback(_solved(K, f"gamma is too small: the least that this plant allows is {least}"))
+
+
+def check_design(plant: Any, cost: Any) -> None:
+    expect(plant, LinearSystem, "plant", "a LinearSystem; see LinearSystem.from_statespace and .linearize()")
+    check_cost(cost)
+
+
+def check_stabilises(plant: LinearSystem, nominal: LinearController) -> None:
+    expect(nominal, LinearController, "nominal", "a linear controller, such as static_feedback(K) or lqg(...)")
+    nominal.check(plant.dy, plant.du, 0)
+    if not is_traced(plant, nominal):
+        radius = float(in_float64(_loop_radius, plant.dtype, plant, nominal))
+        if not radius < 1:
+            raise ValueError(
+                f"the nominal controller does not stabilise the plant: the closed loop is unstable, with spectral "
+                f"radius {radius:.6g}. The sign is u = +Ky; with nominal=None, an LQG controller is used"
+            )
+
+
+@compiled
+def _loop_radius(plant: LinearSystem, nominal: LinearController) -> Float[Array, ""]:
+    return spectral_radius(disturbance_response(plant, nominal).A) + 1e-9  # Covers the estimate's own error.
+
+
+def _check_observed(plant: LinearSystem, cost: Cost, name: str) -> None:
+    check_design(plant, cost)
+    C = known(plant.C)
+    if plant.dy < plant.dx or (C is not None and np.linalg.matrix_rank(C) < plant.dx):
+        raise ValueError(f"{name} needs the whole state, but the plant's C does not determine it: use lqg")
+
+
+def _solved(result: Array, cause: str) -> Array:
+    if (values := known(result)) is not None and not np.isfinite(values).all():
+        raise ValueError(cause)
+    return result
+
+
+def design_weights(plant: LinearSystem, cost: Cost) -> tuple[Square, Array]:
+    """The weights on x and u: a varying cost's mean, or the curvature of a cost that is not quadratic."""
+    stages = cost.schedule(plant.dy, plant.du, plant.dtype).stages
+    weight = dense((stages.weight if isinstance(stages, QuadraticStage) else stages.root**2).mean(0))
+    return plant.C.T @ weight[: plant.dy, : plant.dy] @ plant.C, weight[plant.dy :, plant.dy :]
+
+
+def _regulator(A: Square, B: Array, Q: Square, R: Array) -> tuple[Square, Array]:
+    X = stabilising_solution(A, B, Q, R, jnp.zeros_like(B))
+    return X, optimal_gain(X, A, B, R)
+
+
+def _on_outputs(F: Array, C: Array) -> Array:
+    return F @ (inverse(C) if C.shape[0] == C.shape[1] else inverse(C.T @ C) @ C.T)
+
+
+@compiled
+def _lqr(plant: LinearSystem, cost: Cost) -> Array:
+    return _on_outputs(_regulator(plant.A, plant.B, *design_weights(plant, cost))[1], plant.C)
+
+
+@compiled
+def _lqg(plant: LinearSystem, cost: Cost, process_cov: Array, sensor_cov: Array) -> Any:
+    A, B, C = plant.A, plant.B, plant.C
+    F = _regulator(A, B, *design_weights(plant, cost))[1]
+    process = dense(expand_weight(process_cov, plant.dx, "process_cov"))
+    sensor = dense(expand_weight(sensor_cov, plant.dy, "sensor_cov"))
+    P = _regulator(A.T, C.T, process, sensor)[0]
+    filter_gain = P @ C.T @ inverse(C @ P @ C.T + sensor)
+    corrected, loop = identity_like(A) - filter_gain @ C, A + B @ F
+    return F, filter_gain, (loop @ corrected, loop @ filter_gain, F @ corrected, F @ filter_gain, -C)
+
+
+@compiled
+def _h_infinity(plant: LinearSystem, cost: Cost, gamma: Array | None) -> tuple[Array, Array]:
+    A, (Q, R), identity = plant.A, design_weights(plant, cost), identity_like(plant.A)
+
+    def game(gamma: Array) -> Array:
+        """The minimising player's gain against a maximising disturbance; NaN if gamma cannot be had."""
+        X, gains = _regulator(A, jnp.concatenate([plant.B, identity / gamma], 1), Q, block_diag(R, -identity))
+        values = eigenvalues(jnp.nan_to_num(X))
+        valid = (values[0] >= -(jnp.finfo(A.dtype).eps ** 0.5) * values[-1]) & (values[-1] < gamma**2)
+        return jnp.where(valid, gains[: plant.du], jnp.nan)
+
+    def bisect(bounds: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        middle = jnp.sqrt(bounds[0] * bounds[1])
+        feasible = jnp.isfinite(game(middle)).all()
+        return (jnp.where(feasible, bounds[0], middle), jnp.where(feasible, middle, bounds[1])), None
+
+    # An impulse costs at least what LQR pays for it, which bounds gamma from below.
+    low = lax.stop_gradient(jnp.sqrt(norm(_regulator(A, plant.B, Q, R)[0]) / plant.dx))
+    least = lax.scan(bisect, (low, 1e8 * low), length=24)[0][1]
+    return _on_outputs(game(1.05 * least if gamma is None else gamma), plant.C), least

@@ -1,0 +1,211 @@
+"""Plants: x' = f(x, u) + w and y = g(x) + e."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import expm
+from jaxtyping import Array, Float
+
+from .._arrays import (
+    Values, as_array, as_callable, as_count, as_matrix, as_numpy, as_positive, as_vector, cast, compiled,
+    in_float64, known,
+)
+
+MAX_STATES = 2048
+
+State = Float[Array, " dx"]
+
+
+class Plant(eqx.Module):
+    x0: eqx.AbstractVar[State]
+    dy: eqx.AbstractVar[int]
+    du: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def advance(self, x: State, u: Float[Array, " du"]) -> State: ...
+
+    @abc.abstractmethod
+    def observe(self, x: State) -> Float[Array, " dy"]: ...
+
+    @property
+    def dx(self) -> int:
+        return self.x0.shape[-1]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.x0.dtype
+
+
+class LinearSystem(Plant):
+    """x' = Ax + Bu + w and y = Cx + e, from x0. With no C the state is observed.
+
+    The plant's dtype is that of every run on it. A vector B is one input and a vector C is one output.
+    """
+
+    A: Float[Array, "dx dx"]
+    B: Float[Array, "dx du"]
+    C: Float[Array, "dy dx"]
+    x0: State
+
+    def __init__(self, A: Values, B: Values, C: Values | None = None, *, x0: Values | None = None) -> None:
+        A, B = as_matrix(A, "A"), as_matrix(B, "B", vector="column")
+        dx = as_count(len(A), "the number of states in A", most=MAX_STATES)
+        if A.shape != (dx, dx):
+            raise ValueError(f"A must be square, but has shape {A.shape}")
+        if len(B) != dx:
+            raise ValueError(f"B must have shape ({dx}, inputs) to match A, but has shape {B.shape}")
+        C = as_matrix(np.eye(dx, dtype=A.dtype) if C is None else C, "C")
+        if C.shape[1] != dx:
+            raise ValueError(f"C must have shape (outputs, {dx}) to match A, but has shape {C.shape}")
+        dtype = max(A.dtype, B.dtype, C.dtype, key=lambda dtype: dtype.itemsize)
+        x0 = as_array(as_vector(np.zeros(dx) if x0 is None else x0, dx, "x0", dtype), "x0")
+        self.A, self.B, self.C, self.x0 = cast((A, B, C, x0), dtype)
+
+    @classmethod
+    def from_continuous(
+        cls, A: Values, B: Values, C: Values | None = None, *, dt: Values, x0: Values | None = None
+    ) -> "LinearSystem":
+        """Sample dx/dt = Ax + Bu, holding each input for `dt`."""
+        rates = cls(A, B, C, x0=x0)
+        A, B = in_float64(_hold, rates.dtype, rates.A, rates.B, as_positive(dt, "dt"))
+        if (sampled := known(A)) is not None and not np.isfinite(sampled).all():
+            raise ValueError(f"dt = {dt} is too long for this A: the sampled matrix overflows")
+        return cls(A, B, rates.C, x0=rates.x0)
+
+    @classmethod
+    def from_statespace(cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None) -> "LinearSystem":
+        """Convert a python-control or SciPy state-space system. A continuous one needs `dt`."""
+        if not all(hasattr(sys, name) for name in ("A", "B", "C", "D", "dt")):
+            raise ValueError(
+                f"sys must be a state-space system, but is of type {type(sys).__name__}: "
+                "convert it with control.ss(sys) or sys.to_ss()"
+            )
+        if as_numpy(sys.D, "sys.D").any():
+            raise ValueError(
+                "sys has direct feedthrough (D is not zero), but y must not depend on the same step's u: "
+                "subtract D @ u from the measurement, or delay the input by one step"
+            )
+        if not sys.dt:
+            if dt is None:
+                raise ValueError("sys is continuous in time: pass dt, the sample time, as in from_statespace(sys, dt=0.1)")
+            return cls.from_continuous(sys.A, sys.B, sys.C, dt=dt, x0=x0)
+        if dt is not None and sys.dt is not True and not np.isclose(dt, sys.dt):
+            raise ValueError(f"dt is {dt}, but sys is already sampled every {sys.dt}: leave dt out")
+        return cls(sys.A, sys.B, sys.C, x0=x0)
+
+    @property
+    def dy(self) -> int:
+        return self.C.shape[-2]
+
+    @property
+    def du(self) -> int:
+        return self.B.shape[-1]
+
+    def advance(self, x: State, u: Float[Array, " du"]) -> State:
+        return self.A @ x + self.B @ u
+
+    def observe(self, x: State) -> Float[Array, " dy"]:
+        return self.C @ x
+
+
+@compiled
+def _hold(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
+    dx, du = B.shape
+    sampled = expm(jnp.pad(jnp.concatenate([A, B], 1) * dt, ((0, du), (0, 0))), max_squarings=40)
+    return sampled[:dx, :dx], sampled[:dx, dx:]
+
+
+class NonlinearSystem(Plant):
+    """x' = dynamics(x, u) + w and y = output(x) + e, for JAX functions. With no `output` the state is observed."""
+
+    dynamics: Callable[[Array, Array], Array]
+    output: Callable[[Array], Array]
+    x0: State
+    du: int = eqx.field(static=True)
+    dy: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        dynamics: Callable[[Array, Array], Array],
+        output: Callable[[Array], Array] | None = None,
+        *,
+        x0: Values,
+        inputs: int,
+    ) -> None:
+        self.dynamics = as_callable(dynamics, "dynamics")
+        self.output = as_callable(jnp.asarray if output is None else output, "output")
+        self.x0, self.du = jnp.atleast_1d(as_array(x0, "x0")), as_count(inputs, "inputs")
+        if self.x0.ndim != 1:
+            raise ValueError(f"x0 must be a vector, but has shape {self.x0.shape}")
+        after = jax.eval_shape(lambda x: jnp.asarray(self.dynamics(x, jnp.zeros(self.du, x.dtype))), self.x0)
+        if after.shape != self.x0.shape:
+            raise ValueError(f"dynamics must return the shape of x0, {self.x0.shape}, but returns {after.shape}")
+        self.dy = jax.eval_shape(lambda x: jnp.asarray(self.output(x)), self.x0).size
+
+    @classmethod
+    def from_continuous(
+        cls,
+        derivative: Callable[[Array, Array], Array],
+        output: Callable[[Array], Array] | None = None,
+        *,
+        x0: Values,
+        inputs: int,
+        dt: Values,
+        substeps: int = 1,
+    ) -> "NonlinearSystem":
+        """Sample dx/dt = derivative(x, u) by `substeps` fourth-order Runge-Kutta steps per `dt`."""
+        sampled = _RungeKutta(as_callable(derivative, "derivative"), as_positive(dt, "dt"), as_count(substeps, "substeps"))
+        return cls(sampled, output, x0=x0, inputs=inputs)
+
+    def advance(self, x: State, u: Float[Array, " du"]) -> State:
+        return jnp.asarray(self.dynamics(x, u), x.dtype)
+
+    def observe(self, x: State) -> Float[Array, " dy"]:
+        return jnp.asarray(self.output(x), x.dtype).ravel()
+
+    def around(self, x: Values, u: Values) -> "NonlinearSystem":
+        """The same plant in deviations from the operating point (x, u), which is what a controller expects."""
+        x, u = as_vector(x, self.dx, "x", self.dtype), as_vector(u, self.du, "u", self.dtype)
+        shifted = _Shifted(self, jnp.asarray(x), jnp.asarray(u))
+        return NonlinearSystem(shifted.advance, shifted.observe, x0=self.x0 - x, inputs=self.du)
+
+    def linearize(self) -> LinearSystem:
+        """The linearisation at x = 0 and u = 0. Use `around` first for another operating point."""
+        x, u = jnp.zeros_like(self.x0), jnp.zeros(self.du, self.dtype)
+        A, B = jax.jacfwd(self.advance, (0, 1))(x, u)
+        return LinearSystem(A, B, jax.jacfwd(self.observe)(x), x0=self.x0)
+
+
+class _RungeKutta(eqx.Module):
+    derivative: Callable[[Array, Array], Array]
+    dt: Float[Array, ""]
+    substeps: int = eqx.field(static=True)
+
+    def __call__(self, x: State, u: Float[Array, " du"]) -> State:
+        h = self.dt.astype(x.dtype) / self.substeps
+        slope = lambda x: jnp.asarray(self.derivative(x, u), x.dtype)
+
+        def step(x: State, _: None) -> tuple[State, None]:
+            a = slope(x)
+            b = slope(x + h / 2 * a)
+            c = slope(x + h / 2 * b)
+            return x + h / 6 * (a + 2 * b + 2 * c + slope(x + h * c)), None
+
+        return jax.lax.scan(step, x, length=self.substeps)[0]
+
+
+class _Shifted(eqx.Module):
+    plant: NonlinearSystem
+    x: State
+    u: Float[Array, " du"]
+
+    def advance(self, x: State, u: Float[Array, " du"]) -> State:
+        return self.plant.advance(self.x + x, self.u + u) - self.x
+
+    def observe(self, x: State) -> Float[Array, " dy"]:
+        return self.plant.observe(self.x + x) - self.plant.observe(self.x)

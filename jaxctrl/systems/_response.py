@@ -1,0 +1,142 @@
+"""Response models: how the extra input uex moves the stacked signals [y; u; omega]."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._linalg import solve_lyapunov, spectral_radius
+from .._stages import Weight, weigh
+
+
+class Response(eqx.Module):
+    """A stable linear filter. States and inputs may have leading axes, to filter many signals at once."""
+
+    @property
+    @abc.abstractmethod
+    def direct(self) -> Float[Array, "q m"]:
+        """The first Markov parameter."""
+
+    @abc.abstractmethod
+    def rest(self, *leading: int) -> Array:
+        """The zero state."""
+
+    @abc.abstractmethod
+    def free(self, state: Array) -> Float[Array, "*leading q"]:
+        """The output due to past inputs."""
+
+    @abc.abstractmethod
+    def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
+        """The next state."""
+
+    @abc.abstractmethod
+    def markov(self, horizon: int) -> Float[Array, "taps q m"]:
+        """G[0], ..., G[horizon]."""
+
+    @abc.abstractmethod
+    def energy(self, root: Weight) -> Float[Array, " m"]:
+        """For each input, sum_i |root G[i]|^2 over the first len(root) outputs."""
+
+    @abc.abstractmethod
+    def settling(self) -> Float[Array, ""]:
+        """The time constant in steps."""
+
+
+class StateSpace(Response):
+    """G[0] = D and G[i] = C A^(i-1) B, with no truncation."""
+
+    A: Float[Array, "n n"]
+    B: Float[Array, "n m"]
+    C: Float[Array, "q n"]
+    D: Float[Array, "q m"]
+
+    @property
+    def direct(self) -> Float[Array, "q m"]:
+        return self.D
+
+    def part(self, outputs: slice = slice(None), inputs: slice = slice(None)) -> "StateSpace":
+        return StateSpace(self.A, self.B[:, inputs], self.C[outputs], self.D[outputs, inputs])
+
+    def rest(self, *leading: int) -> Array:
+        return jnp.zeros((*leading, len(self.A)), self.A.dtype)
+
+    def free(self, state: Array) -> Float[Array, "*leading q"]:
+        return state @ self.C.T
+
+    def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
+        return state @ self.A.T + inputs @ self.B.T
+
+    def markov(self, horizon: int) -> Float[Array, "taps q m"]:
+        later = lax.scan(lambda reached, _: (self.A @ reached, self.C @ reached), self.B, length=horizon)[1]
+        return jnp.concatenate([self.D[None], later])
+
+    def energy(self, root: Weight) -> Float[Array, " m"]:
+        C, D = weigh(root, self.C[: len(root)]), weigh(root, self.D[: len(root)])
+        return jnp.sum(D * D, 0) + abs(jnp.sum(self.B * (solve_lyapunov(self.A, C.T @ C) @ self.B), 0))
+
+    def settling(self) -> Float[Array, ""]:
+        return 1 / jnp.maximum(1 - spectral_radius(self.A), 1e-6)
+
+
+class Markov(Response):
+    """A finite response G[0], ..., G[h]. Its state is the last h inputs, newest first."""
+
+    taps: Float[Array, "taps q m"]
+
+    @property
+    def direct(self) -> Float[Array, "q m"]:
+        return self.taps[0]
+
+    def rest(self, *leading: int) -> Array:
+        return jnp.zeros((*leading, (len(self.taps) - 1) * self.taps.shape[2]), self.taps.dtype)
+
+    def free(self, state: Array) -> Float[Array, "*leading q"]:
+        return state @ self.taps[1:].mT.reshape(-1, self.taps.shape[1])
+
+    def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
+        return jnp.concatenate([inputs, state], -1)[..., : state.shape[-1]]
+
+    def markov(self, horizon: int) -> Float[Array, "taps q m"]:
+        return jnp.pad(self.taps, ((0, horizon), (0, 0), (0, 0)))[: horizon + 1]
+
+    def energy(self, root: Weight) -> Float[Array, " m"]:
+        return jnp.sum(weigh(root, self.taps[:, : len(root)].swapaxes(0, 1)) ** 2, (0, 1))
+
+    def settling(self) -> Float[Array, ""]:
+        energies = jnp.sum(self.taps**2, (1, 2))
+        # A pole with time constant T spreads its energy around lag T / 2.
+        return 2 * jnp.arange(len(energies), dtype=energies.dtype) @ energies / energies.sum()
+
+
+class Lifted(eqx.Module):
+    """A power-of-two number of steps of a `StateSpace` as four matrix products."""
+
+    observe: Float[Array, "n steps q"]
+    toeplitz: Float[Array, "steps m steps q"]
+    reach: Float[Array, "steps m n"]
+    power: Float[Array, "n n"]
+
+    def __init__(self, system: StateSpace, steps: int) -> None:
+        observe, reach, power = system.C.T[:, None], system.B.T[None], system.A.T
+        while len(reach) < steps:
+            observe = jnp.concatenate([observe, jnp.tensordot(power, observe, 1)], 1)
+            reach, power = jnp.concatenate([reach @ power, reach]), power @ power
+        taps = jnp.concatenate([system.D.T[:, None], jnp.tensordot(system.B.T, observe[:, :-1], 1)], 1)
+        padded = jnp.pad(taps, ((0, 0), (steps - 1, 0), (0, 0)))
+        starts = steps - 1 - np.arange(steps)
+        shifted: Any = padded[:, starts[:, None] + np.arange(steps)]
+        self.observe, self.toeplitz, self.reach, self.power = observe, shifted.swapaxes(0, 1), reach, power
+
+    def __call__(self, state: Float[Array, " n"], inputs: Float[Array, "steps m"]) -> tuple[Array, Array]:
+        """The state after the steps, and the outputs (steps, q)."""
+        outputs = jnp.tensordot(state, self.observe, 1) + jnp.tensordot(inputs, self.toeplitz, 2)
+        return state @ self.power + jnp.tensordot(inputs, self.reach, 2), outputs
+
+    def each(self, states: Float[Array, "c m n"], signals: Float[Array, "steps c"]) -> tuple[Array, Array]:
+        """The same with every signal fed to every input alone: states (c, m, n) and outputs (c, m, steps, q)."""
+        outputs = jnp.tensordot(states, self.observe, 1) + jnp.tensordot(signals.T, self.toeplitz, 1)
+        return states @ self.power + jnp.tensordot(signals.T, self.reach, 1), outputs
