@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ._arrays import divide, known, precise
-from ._lanes import per_lane
+from ._lanes import on_cpu, per_lane
 
 Square = Float[Array, "n n"]
 
@@ -23,6 +23,23 @@ def identity_like(matrix: Square) -> Square:
 
 def symmetric(matrix: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
     return (matrix + matrix.mT) / 2
+
+
+def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
+    """A transpose that is really carried out, for use in a product.
+
+    XLA folds a plain transpose into the product, and on a CPU such a product wakes the thread pool, which
+    takes several times longer than the arithmetic.
+    """
+    return lax.optimization_barrier(lax.optimization_barrier(matrix).T)
+
+
+def sum_taps(array: Float[Array, "*rows taps groups"]) -> Float[Array, "*rows groups"]:
+    """The sum over the last axis but one; as a product if the last is too short for a reduction to vectorise."""
+    *rows, taps, groups = array.shape
+    if groups == 1 or groups > 32:
+        return array.sum(-2)
+    return array.reshape(*rows, -1) @ np.tile(np.eye(groups, dtype=array.dtype), (taps, 1))
 
 
 def check_symmetric(matrix: Array, name: str, *, semidefinite: bool) -> None:
@@ -54,16 +71,24 @@ def _inverse_with_rule(invert: Any) -> Any:
     return function
 
 
+def _invert_lower(lower: Square) -> Square:
+    # OpenBLAS wakes its threads for a solve of 1024 entries or more, at a loss until it is far larger.
+    size = len(lower)
+    width = 1023 // size if on_cpu() and 32 <= size <= 64 else size
+    first = lax.linalg.triangular_solve(lower, jnp.eye(size, width, dtype=lower.dtype), left_side=True, lower=True)
+    if width == size:
+        return first
+    return jnp.concatenate([first, jnp.pad(_invert_lower(lower[width:, width:]), ((width, 0), (0, 0)))], 1)
+
+
 inverse = _inverse_with_rule(jnp.linalg.inv)
-lower_inverse = _inverse_with_rule(
-    lambda lower: lax.linalg.triangular_solve(lower, identity_like(lower), left_side=True, lower=True)
-)
+lower_inverse = _inverse_with_rule(_invert_lower)
 
 
 @jax.custom_jvp
 def cholesky(matrix: Square) -> tuple[Square, Square]:
     """The lower factor of a positive definite matrix, and that factor's inverse. NaN if there is none."""
-    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(matrix)
+    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(matrix.T)  # LAPACK's layout.
     return lower, lower_inverse(lower)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from .._arrays import as_array, cast
 from .._controller import CompiledController, Leap, Shortcut
 from .._costs import Schedule
+from .._linalg import sum_taps
 from .._signals import PAGE
 from .._stages import Stage
 from .._status import StepInfo
@@ -31,7 +32,7 @@ class Regressors(NamedTuple):
     So only one signal per pair of channel and input is filtered, and its recent values are kept.
     """
 
-    filtering: Float[Array, "channels du n"]
+    filtering: Float[Array, "du channels n"]
     history: Float[Array, "past p du channels"]
 
 
@@ -111,11 +112,11 @@ class DRC(CompiledController):
     def rested_regressors(self) -> Regressors:
         (dy, du, dtype), channels = self.signature, self.shape[2]
         history = jnp.zeros((self.features.lags - 1, dy + du, du, channels), dtype)
-        return Regressors(self.response.rest(channels, du), history)
+        return Regressors(self.response.rest(du, channels), history)
 
     def losses(self, costs: Stage, natural: Array, features: Array, filtered: Array) -> AffineLoss:
         """A stack of losses from v_nat (n, p), the features (n, memory, channels) and H (n, memory, p, ...)."""
-        energy = self.reach[None, :, None] * jnp.sum(features**2, 1)[:, None]
+        energy = self.reach[None, :, None] * sum_taps(features**2)[:, None]
         matrix = filtered.swapaxes(1, 2).reshape(*natural.shape, -1)
         return AffineLoss(costs, natural, matrix, energy.reshape(len(natural), -1))
 
@@ -143,9 +144,9 @@ class DRC(CompiledController):
         if self.learner is None or state.regressors is None:
             return after, StepInfo.quiet()
 
-        inputs = signals[0, :, None, None] * jnp.eye(len(u), dtype=u.dtype)[None]
+        inputs = signals[:, :, None] * jnp.eye(len(u), dtype=u.dtype)[:, None]
         newest = (response.free(state.regressors.filtering) + inputs @ response.direct.T)[..., :p]
-        lagged, filtered = self.features.window(state.regressors.history, newest.T[None])
+        lagged, filtered = self.features.window(state.regressors.history, newest.transpose(2, 0, 1)[None])
         natural, costs = (jnp.concatenate([y, feedback]) - own[:p])[None], cost.over(state.t[None])
         loss = jax.tree.map(lambda leaf: leaf[0], self.losses(costs, natural, features, filtered))
         params, learner, info = self.learner.update(state.learner, state.params, loss, self.domain)
@@ -207,10 +208,11 @@ class PagedLoop(eqx.Module):
 
     def filtered(self, regressors: Regressors, signals: Float[Array, "page channels"]) -> tuple[Regressors, Array]:
         filtering, newest = self.inputs.each(regressors.filtering, signals)
-        history, filtered = self.features.window(regressors.history, newest.transpose(2, 3, 1, 0))
+        history, filtered = self.features.window(regressors.history, newest)
         return Regressors(filtering, history), filtered
 
 
 def _play(params: Array, features: Float[Array, "n memory channels"], watch: Watch | None) -> Float[Array, "n du"]:
-    extra = jnp.sum(params * features[:, :, None], (1, 3))
+    extra = sum_taps((params * features[:, :, None]).reshape(len(features), params.shape[1], -1))
+    extra = extra.reshape(len(features), *params.shape[2:]).sum(-1)
     return extra if watch is None else watch.gain * extra

@@ -51,6 +51,10 @@ class Domain(eqx.Module):
     def diameter(self, shape: tuple[int, ...]) -> Float[Array, ""]:
         """The largest Euclidean distance between members."""
 
+    def inradius(self, shape: tuple[int, ...]) -> Array | float:
+        """The radius of a Euclidean ball about zero that lies inside, which makes for the cheapest test."""
+        return 0.0
+
     def check(self, shape: tuple[int, ...]) -> None:
         """Refuse points of a shape that this set cannot hold."""
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._arrays import select
-from .._linalg import cholesky, identity_like, inverse, lower_inverse
+from .._linalg import cholesky, identity_like, inverse, lower_inverse, transposed
 
 Factor = Float[Array, "d d"]
 
@@ -30,22 +30,22 @@ class Diagonal(NamedTuple):
 
 
 class Factored(NamedTuple):
-    """Lam^-1 = V'V for a square V. Lam itself is never formed: in float32 it soon turns indefinite."""
+    """Lam^-1 = VV' for a square V. Lam itself is never formed: in float32 it soon turns indefinite."""
 
     V: Factor
 
     def whiten(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
-        return self.V @ gradient
+        return gradient @ self.V
 
     def solve(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
-        return (self.V @ gradient) @ self.V
+        return self.V @ (gradient @ self.V)
 
     def factored(self) -> "Factored":
         return self
 
     def root(self) -> Factor:
         """S with Lam = S'S."""
-        return inverse(self.V).T
+        return inverse(self.V)
 
 
 Metric = Diagonal | Factored
@@ -55,35 +55,34 @@ def factor(matrix: Float[Array, "d d"]) -> Factored:
     """The metric of a positive definite matrix, lifted a little if round-off has made it indefinite."""
     failed = jnp.isnan(cholesky(matrix)[0][-1, -1])
     lift = jnp.where(failed, 1e-7 * len(matrix), 0).astype(matrix.dtype)
-    return Factored(cholesky(matrix + lift * jnp.diag(jnp.diag(matrix)))[1])
+    return Factored(cholesky(matrix + lift * jnp.diag(jnp.diag(matrix)))[1].T)
 
 
 def add_diagonal(V: Factor, diagonal: Float[Array, " d"], keep: Array | float = 1.0) -> Factor:
     """The factor of keep * Lam + diag(diagonal). The diagonal may be negative."""
-    inner = keep * identity_like(V) + (V * diagonal[None]) @ V.T
+    inner = keep * identity_like(V) + V.T @ (diagonal[:, None] * V)
     # Errs towards a larger Lam, so that round-off cannot make a nearly singular `inner` indefinite.
     inner += 4 * jnp.finfo(V.dtype).eps * jnp.diag(jnp.diag(inner))
-    changed = cholesky(inner)[1] @ V
+    changed = V @ cholesky(inner)[1].T
     return select(jnp.isfinite(changed).all(), changed, V)
 
 
-def add_rows(V: Factor, rows: Float[Array, "n d"]) -> tuple[Factor, Array, Array, Float[Array, "n d"]]:
+def add_rows(V: Factor, rows: Float[Array, "n d"]) -> tuple[Factor, Array, Array, Float[Array, "d n"]]:
     """The factor of Lam + rows' rows, at O(n d^2).
 
-    Also returns L = cholesky(I + rows Lam^-1 rows'), its inverse, and rows Lam^-1, from which the
-    gain of every row follows.
+    Also returns L = cholesky(I + rows Lam^-1 rows'), its inverse, and the gains Lam^-1 rows' L^-T.
     """
     if len(rows) == 1:  # The same formulas in scalars, which vectorise across lanes where LAPACK does not.
-        whitened = V @ rows[0]
-        solved, square = whitened @ V, 1 + whitened @ whitened
-        lower = jnp.sqrt(square).reshape(1, 1)
-        return V - jnp.outer(whitened / (square + lower[0, 0]), solved), lower, 1 / lower, solved[None]
-    whitened = rows @ V.T
-    solved = whitened @ V
-    gram = whitened @ whitened.T
+        whitened = rows[0] @ V
+        lower = jnp.sqrt(1 + whitened @ whitened).reshape(1, 1)
+        gains = (V @ whitened)[:, None] / lower
+        return V - gains * (whitened[None] / (lower + 1)), lower, 1 / lower, gains
+    whitened = rows @ V
+    columns = transposed(whitened)
+    gram = whitened @ columns
     lower, inverted = cholesky(identity_like(gram) + gram)
-    shrink = lower_inverse(lower + identity_like(gram)).T @ inverted
-    return V - (whitened.T @ shrink) @ solved, lower, inverted, solved
+    gains = V @ (columns @ transposed(inverted))
+    return V - gains @ (lower_inverse(lower + identity_like(gram)) @ whitened), lower, inverted, gains
 
 
 def check_dense(size: int, name: str, advice: str) -> None:

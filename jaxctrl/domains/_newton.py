@@ -138,9 +138,9 @@ class _Attempt(NamedTuple):
     finished: Bool[Array, ""]
 
 
-def _solve(domain: "Domain", V: Factor, point: Array, hint: Vector) -> tuple[Array, ProjectionReport]:
+def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tuple[Array, ProjectionReport]:
     """Newton steps on the problem itself; failing that, on a sequence of ever less regularised ones."""
-    S, dtype, target = Factored(V).root(), point.dtype, point.ravel()
+    S, V, dtype, target = metric.root(), metric.V.T, point.dtype, point.ravel()
     tolerance = jnp.asarray(1e-9 if dtype == jnp.float64 else 1e-4, dtype)
 
     def regularised(ridge: Array) -> tuple[Factor, Factor]:
@@ -174,7 +174,7 @@ def _solve(domain: "Domain", V: Factor, point: Array, hint: Vector) -> tuple[Arr
 def project_weighted(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tuple[Array, ProjectionReport]:
     outside = (domain.clip(point)[0] != point).any() & jnp.isfinite(point).all()
     inside = point, ProjectionReport.exact(point, point)
-    return only_where(outside, _solve, inside, domain, metric.V, point, jnp.where(outside, hint, 0))
+    return only_where(outside, _solve, inside, domain, metric, point, jnp.where(outside, hint, 0))
 
 
 @project_weighted.defjvp
@@ -182,9 +182,10 @@ def project_weighted(domain: "Domain", metric: Factored, point: Array, hint: Vec
 def _implicit_rule(primals: Any, tangents: Any) -> Any:
     """Differentiate the optimality condition p - point + V'V y = 0, not the iterations."""
     domain, metric, point, _ = primals
-    d_domain, (dV,), d_point, _ = tangents
+    d_domain, d_metric, d_point, _ = tangents
     projection, report = project_weighted(*primals)
-    S, V, p, y = metric.root(), metric.V, projection.ravel(), report.multiplier
+    S, V, dV = metric.root(), metric.V.T, d_metric.V.T
+    p, y = projection.ravel(), report.multiplier
     sigma = lax.stop_gradient(_balance(norm(S) / norm(V), p, y))
     clipped = domain.clip((p + y / sigma).reshape(point.shape))[1]
     jacobian, drift = domain.jacobian(clipped), domain.drift(clipped, d_domain)

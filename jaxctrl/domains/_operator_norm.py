@@ -40,6 +40,9 @@ class OperatorNormBall(Domain):
         if len(shape) != 3 or 0 in shape:
             raise ValueError(f"an OperatorNormBall holds arrays of shape (memory, inputs, outputs), not {shape}")
 
+    def inradius(self, shape: tuple[int, ...]) -> Array | float:
+        return self.radius / shape[0] ** 0.5
+
     def may_exclude(self, point: Filter) -> Bool[Array, ""]:
         # The Gram matrix's mean eigenvalue and their spread bound the largest one, exactly if r <= 2.
         blocks = _wide(point, point)

@@ -11,8 +11,10 @@ from typing import Any
 import jax
 import joblib
 import numpy as np
+import scipy.linalg  # noqa: F401
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
+from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from .._arrays import as_count
@@ -24,6 +26,9 @@ Tick = Callable[[float], None]
 MAX_RESULT_BYTES = 8 * 2**30
 _HOST_BUDGET = 512 * 2**20  # For all batches in flight.
 _CACHE_BUDGET = 2**20  # A CPU batch is quickest when what it touches per page fits a core's own cache.
+
+# The workers fill the cores already; threads of BLAS's own would triple their time. It is SciPy's that JAX calls.
+_BLAS = ThreadpoolController().select(user_api="blas")
 
 
 def workers() -> int:
@@ -97,7 +102,8 @@ def run_batches(
 
     pool = ThreadPoolExecutor(workers())
     try:
-        list(pool.map(run, batches[jax.process_index() :: processes]))
+        with _BLAS.limit(limits=1 if min(workers(), len(batches)) > 1 else None):
+            list(pool.map(run, batches[jax.process_index() :: processes]))
     finally:  # So that Ctrl-C or one batch's error stops the others.
         stopping.set()
         pool.shutdown(cancel_futures=True)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._lanes import rarely
+from .._linalg import sum_taps
 from .._stages import Stage, weigh
 from .._status import Fault, StepInfo, fault_if
 from ..domains._domain import Domain, Projection
@@ -35,7 +37,7 @@ class AffineLoss(eqx.Module):
 
     def energies(self, rows: Float[Array, "p d"], taps: int) -> Float[Array, " groups"]:
         """The squared size of `rows`, summed over the parameters' first axis, which has length `taps`."""
-        present = jnp.sum((rows * rows).reshape(len(rows) * taps, -1), axis=0)
+        present = sum_taps(sum_taps(rows * rows).reshape(taps, -1))
         return present if self.energy is None else jnp.maximum(present, self.energy)
 
 
@@ -72,7 +74,8 @@ class Learner(eqx.Module):
 
 def unprojected_rounds(path: Array, state: Any, domain: Domain, interrupted: Array | bool = False) -> Rounds:
     """Rounds taken without projecting, which are exact if they never left the domain."""
-    left = jax.vmap(domain.may_exclude)(path).any()
+    far = jnp.sum(path.reshape(len(path), -1) ** 2, 1).max() >= domain.inradius(path.shape[1:]) ** 2
+    left = rarely(far, lambda: jax.vmap(domain.may_exclude)(path).any(), jnp.bool_(False))
     return Rounds(path, state, StepInfo.quiet(len(path)), ~(left | interrupted))
 
 

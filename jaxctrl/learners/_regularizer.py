@@ -1,6 +1,6 @@
 """Semi-ONS's regulariser: fixed, or following the scale of the signals; with optional forgetting.
 
-The metric is held as Lam = scale * (V'V)^-1. Multiplying it by a number then costs nothing, and V stays
+The metric is held as Lam = scale * (VV')^-1. Multiplying it by a number then costs nothing, and V stays
 near 1 whatever the signals' units. docs/settings.md states the rule.
 """
 
@@ -87,7 +87,7 @@ class Regularizer(eqx.Module):
             keep = jnp.where(shift, divide(ridge.unit * ridge.decay, totals[0]), 1)
             added = per_parameter(jnp.where(shift, held - keep * ridge.held, 0))
             start = jnp.where(restart, identity_like(V), V)
-            rescaled = start * per_parameter(jnp.sqrt(jnp.where(restart, 1, ridge.held) / held))[None]
+            rescaled = start * per_parameter(jnp.sqrt(jnp.where(restart, 1, ridge.held) / held))[:, None]
             return rarely(shift, lambda: add_diagonal(V, added, keep), rescaled)
 
         changed = restart | settle | shift

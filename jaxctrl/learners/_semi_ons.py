@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_positive, cast, divide, known, safe_sqrt
 from .._lanes import on_cpu, when_batched
+from .._linalg import transposed
 from .._stages import QuadraticStage, Stage
 from .._status import StepInfo
 from ..domains._domain import Domain, Unconstrained
@@ -127,7 +128,7 @@ class _Residuals(eqx.Module):
 def _fold(V: Factor, z: Vector, rows: Float[Array, "f p d"], residuals: _Residuals) -> tuple[Factor, Array]:
     """f rounds from one Cholesky factor. H does not depend on z, so all their gains are known up front."""
     f, p, d = rows.shape
-    V, lower, inverted, solved = add_rows(V, rows.reshape(f * p, d))
+    V, lower, inverted, gains = add_rows(V, rows.reshape(f * p, d))
     predictions = rows @ z
     if residuals.least_squares or f == 1:
         innovations = (inverted @ jax.vmap(_Residuals.__call__)(residuals, predictions).ravel()).reshape(f, p)
@@ -142,8 +143,8 @@ def _fold(V: Factor, z: Vector, rows: Float[Array, "f p d"], residuals: _Residua
         columns = lower.reshape(f, p, f, p).transpose(2, 0, 1, 3)
         diagonals = inverted.reshape(f, p, f, p)[index, :, index]
         innovations = lax.scan(step, predictions, (index, residuals, columns, diagonals))[1]
-    so_far = (jnp.tri(f, dtype=z.dtype)[:, :, None] * innovations[None]).reshape(f, f * p)
-    return V, z[None] - (so_far @ inverted) @ solved
+    so_far = (jnp.tri(f, dtype=z.dtype).T[:, None] * innovations[:, :, None]).reshape(f * p, f)
+    return V, z[None] - transposed(gains @ so_far)
 
 
 def _by_folds(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
@@ -169,8 +170,8 @@ def _by_rows(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: 
         predictions = rows @ z
         targets = predictions - residual(predictions)
         for row, target in zip(rows, targets, strict=True):
-            V, _, inverted, solved = add_rows(V, row[None])
-            z = z - (inverted[0, 0] ** 2 * (row @ z - target)) * solved[0]
+            V, _, inverted, gains = add_rows(V, row[None])
+            z = z - (inverted[0, 0] * (row @ z - target)) * gains[:, 0]
         return (V, z), z
 
     (V, _), path = lax.scan(step, (V, z), (rows, residuals))

@@ -1,15 +1,16 @@
 """Response models: how the extra input uex moves the stacked signals [y; u; omega]."""
 
 import abc
-from typing import Any
+import math
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._linalg import solve_lyapunov, spectral_radius
+from .._linalg import identity_like, solve_lyapunov, spectral_radius, transposed
 from .._stages import Weight, weigh
 
 
@@ -113,30 +114,34 @@ class Markov(Response):
 
 
 class Lifted(eqx.Module):
-    """A power-of-two number of steps of a `StateSpace` as four matrix products."""
+    """Several steps of a `StateSpace` as matrix products."""
 
-    observe: Float[Array, "n steps q"]
-    toeplitz: Float[Array, "steps m steps q"]
-    reach: Float[Array, "steps m n"]
+    observe: Float[Array, "steps q n"]
+    toeplitz: Float[Array, "steps q m steps"]
+    reach: Float[Array, "n m steps"]
     power: Float[Array, "n n"]
+    whole: Float[Array, "n+m*steps n+steps*q"]  # The four together, from the state and inputs.
 
     def __init__(self, system: StateSpace, steps: int) -> None:
-        observe, reach, power = system.C.T[:, None], system.B.T[None], system.A.T
-        while len(reach) < steps:
-            observe = jnp.concatenate([observe, jnp.tensordot(power, observe, 1)], 1)
-            reach, power = jnp.concatenate([reach @ power, reach]), power @ power
-        taps = jnp.concatenate([system.D.T[:, None], jnp.tensordot(system.B.T, observe[:, :-1], 1)], 1)
-        padded = jnp.pad(taps, ((0, 0), (steps - 1, 0), (0, 0)))
-        starts = steps - 1 - np.arange(steps)
-        shifted: Any = padded[:, starts[:, None] + np.arange(steps)]
-        self.observe, self.toeplitz, self.reach, self.power = observe, shifted.swapaxes(0, 1), reach, power
+        def step(power: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+            return system.A @ power, (system.C @ power, power @ system.B)
+
+        self.power, (self.observe, reached) = lax.scan(step, identity_like(system.A), length=steps)
+        self.reach = reached[::-1].transpose(1, 2, 0)
+        taps = jnp.concatenate([(self.observe @ system.B)[-2::-1], system.D[None]]).transpose(1, 2, 0)
+        padded = jnp.pad(taps, ((0, 0), (0, 0), (0, steps - 1)))
+        shifted = jax.vmap(lambda start: lax.dynamic_slice_in_dim(padded, start, steps, 2))
+        self.toeplitz = shifted(np.arange(steps, dtype=np.int32)[::-1])
+        flat = lambda array, axis: array.reshape(math.prod(array.shape[:axis]), -1)
+        blocks = [[self.power, flat(self.reach, 1)], [flat(self.observe, 2), flat(self.toeplitz, 2)]]
+        self.whole = transposed(jnp.block(blocks))
 
     def __call__(self, state: Float[Array, " n"], inputs: Float[Array, "steps m"]) -> tuple[Array, Array]:
         """The state after the steps, and the outputs (steps, q)."""
-        outputs = jnp.tensordot(state, self.observe, 1) + jnp.tensordot(inputs, self.toeplitz, 2)
-        return state @ self.power + jnp.tensordot(inputs, self.reach, 2), outputs
+        after = jnp.concatenate([state, inputs.T.ravel()]) @ self.whole
+        return after[: len(state)], after[len(state) :].reshape(len(inputs), -1)
 
-    def each(self, states: Float[Array, "c m n"], signals: Float[Array, "steps c"]) -> tuple[Array, Array]:
-        """The same with every signal fed to every input alone: states (c, m, n) and outputs (c, m, steps, q)."""
-        outputs = jnp.tensordot(states, self.observe, 1) + jnp.tensordot(signals.T, self.toeplitz, 1)
-        return states @ self.power + jnp.tensordot(signals.T, self.reach, 1), outputs
+    def each(self, states: Float[Array, "m c n"], signals: Float[Array, "steps c"]) -> tuple[Array, Array]:
+        """The same with every signal fed to every input alone: states (m, c, n) and outputs (steps, q, m, c)."""
+        outputs = jnp.tensordot(self.observe, states, (2, 2)) + self.toeplitz @ signals
+        return states @ self.power.T + (self.reach @ signals).transpose(1, 2, 0), outputs
