@@ -1,17 +1,171 @@
-from ._costs import *
-from ._signals import *
-from ._status import *
-from .domains._domain import *
-from .domains._simple_sets import *
-from .domains._operator_norm import *
-from .learners._semi_ons import *
-from .learners._first_order import *
-from .systems._plant import *
-from .systems._design import *
-from .systems._riccati import *
-from .systems._linear_controller import *
-from .controllers._builders import *
-from .evaluation._task import *
-from .evaluation._simulate import *
-from .evaluation._hindsight import *
+"""Online control in JAX: controllers that learn to reject disturbances, and compiled regret experiments."""
+
+from importlib.metadata import version as _version
+
+from ._controller import Controller
+from ._costs import Absolute, ConvexCost, Cost, Huber, Quadratic, VaryingQuadratic
+from ._files import load_state, save_state
+from ._signals import (
+    Adversary,
+    Constant,
+    Gaussian,
+    RandomWalk,
+    Replay,
+    Seen,
+    Signal,
+    Sinusoid,
+    Source,
+    SquareWave,
+)
+from ._status import Fault, RunError, Status, StepInfo
+from .controllers._builders import drc, drc_ons, gpc
+from .controllers._drc import DRC
+from .controllers._explore import drc_ons_unknown
+from .controllers._features import spectral_basis
+from .controllers._filtered_x import FilteredXLMS
+from .controllers._live import Live
+from .domains._domain import Domain, Projection, Unconstrained
+from .domains._metrics import Diagonal, Factored
+from .domains._newton import Jacobian, ProjectionReport
+from .domains._operator_norm import OperatorNormBall
+from .domains._simple_sets import Ball, Box
+from .evaluation._clairvoyant import clairvoyant
+from .evaluation._hindsight import Hindsight, best_in_hindsight, regret, regret_curve
+from .evaluation._simulate import Rollout, simulate
+from .evaluation._task import Task
+from .evaluation._theory import Theorem, drc_ons_theorem, policy_class, semi_ons_theorem
+from .experiments import plants
 from .experiments._compare import compare
+from .experiments._gradients import tune, worst_disturbance
+from .experiments._plots import plot_cost, plot_filter, plot_regret, plot_sweep, plot_trajectory
+from .experiments._storage import load_results, save_results
+from .experiments._summary import summary
+from .experiments._sweep import sweep
+from .learners._bounds import coin_bound, energy_bound, ftrl_bound, parameter_free_bound, reduction_bound
+from .learners._coin import CoinBettor
+from .learners._first_order import GradientDescent, Optax
+from .learners._geometry import QuadraticNorms
+from .learners._learner import AffineLoss, Learner
+from .learners._memory import AffineMemory, movement_adversary, play
+from .learners._ons import OnlineNewtonStep
+from .learners._parameter_free import ParameterFree, VaryingNormFTRL, parameter_free
+from .learners._semi_ons import SemiONS
+from .systems._analysis import (
+    as_drc_filter,
+    decay,
+    h_infinity_norm,
+    invertibility_modulus,
+    l1_operator_norm,
+    markov_parameters,
+)
+from .systems._design import h_infinity, lqg, lqr
+from .systems._identification import IdentifiedModel, identify
+from .systems._linear_controller import LinearController, static_feedback
+from .systems._plant import LinearSystem, NonlinearSystem
+from .systems._riccati import solve_dare
+
+__version__ = _version("jaxctrl")
+
+__all__ = [
+    "DRC",
+    "Absolute",
+    "Adversary",
+    "AffineLoss",
+    "AffineMemory",
+    "Ball",
+    "Box",
+    "CoinBettor",
+    "Constant",
+    "Controller",
+    "ConvexCost",
+    "Cost",
+    "Diagonal",
+    "Domain",
+    "Factored",
+    "Fault",
+    "FilteredXLMS",
+    "Gaussian",
+    "GradientDescent",
+    "Hindsight",
+    "Huber",
+    "IdentifiedModel",
+    "Jacobian",
+    "Learner",
+    "LinearController",
+    "LinearSystem",
+    "Live",
+    "NonlinearSystem",
+    "OnlineNewtonStep",
+    "OperatorNormBall",
+    "Optax",
+    "ParameterFree",
+    "Projection",
+    "ProjectionReport",
+    "Quadratic",
+    "QuadraticNorms",
+    "RandomWalk",
+    "Replay",
+    "Rollout",
+    "RunError",
+    "Seen",
+    "SemiONS",
+    "Signal",
+    "Sinusoid",
+    "Source",
+    "SquareWave",
+    "Status",
+    "StepInfo",
+    "Task",
+    "Theorem",
+    "Unconstrained",
+    "VaryingNormFTRL",
+    "VaryingQuadratic",
+    "as_drc_filter",
+    "best_in_hindsight",
+    "clairvoyant",
+    "coin_bound",
+    "compare",
+    "decay",
+    "drc",
+    "drc_ons",
+    "drc_ons_theorem",
+    "drc_ons_unknown",
+    "energy_bound",
+    "ftrl_bound",
+    "gpc",
+    "h_infinity",
+    "h_infinity_norm",
+    "identify",
+    "invertibility_modulus",
+    "l1_operator_norm",
+    "load_results",
+    "load_state",
+    "lqg",
+    "lqr",
+    "markov_parameters",
+    "movement_adversary",
+    "parameter_free",
+    "parameter_free_bound",
+    "plants",
+    "play",
+    "plot_cost",
+    "plot_filter",
+    "plot_regret",
+    "plot_sweep",
+    "plot_trajectory",
+    "policy_class",
+    "reduction_bound",
+    "regret",
+    "regret_curve",
+    "save_results",
+    "save_state",
+    "semi_ons_theorem",
+    "simulate",
+    "solve_dare",
+    "spectral_basis",
+    "static_feedback",
+    "summary",
+    "sweep",
+    "tune",
+    "worst_disturbance",
+]

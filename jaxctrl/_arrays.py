@@ -30,6 +30,15 @@ def known(array: ArrayLike) -> np.ndarray | None:
     return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def as_host(array: Any) -> np.ndarray:
+    """Any array's numbers, a random key's included."""
+    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
+
+
 def as_numpy(value: Values, name: str) -> np.ndarray:
     """A finite floating-point NumPy array, or a ValueError that names the argument."""
     try:
@@ -70,6 +79,14 @@ def as_matrix(value: Values, name: str, *, vector: str = "row") -> Float[Array, 
     return as_array(array, name)
 
 
+def as_record(values: Values, name: str) -> np.ndarray:
+    """A recorded signal in float64, time first. A one-dimensional record has one channel."""
+    record = as_numpy(values, name)
+    if record.ndim not in (1, 2) or record.size == 0:
+        raise ValueError(f"{name} must have shape (steps, channels), but has shape {record.shape}")
+    return record.reshape(len(record), -1).astype(float)
+
+
 def as_positive(value: Values, name: str, *, or_zero: bool = False, max_ndim: int = 0) -> Float[Array, "..."]:
     array = as_array(value, name)
     if array.ndim > max_ndim:
@@ -79,6 +96,10 @@ def as_positive(value: Values, name: str, *, or_zero: bool = False, max_ndim: in
     if values is not None and ((values < 0) if or_zero else (values <= 0)).any():
         raise ValueError(f"{name} must be {'zero or ' if or_zero else ''}positive, but is {values}")
     return array
+
+
+def as_optional_positive(value: Values | None, name: str) -> Float[Array, ""] | None:
+    return None if value is None else as_positive(value, name)
 
 
 def as_count(value: Any, name: str, *, least: int = 1, most: int = 2**31 - 1024) -> int:
@@ -97,6 +118,12 @@ def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Any:
     array = as_array(value, name) if is_traced(value) else as_numpy(value, name)
     if array.shape != (size,) and not (size == 1 and array.ndim == 0):
         raise ValueError(f"{name} must have shape ({size},), but has shape {array.shape}")
+    if (
+        isinstance(array, np.ndarray)
+        and array.itemsize > np.dtype(dtype).itemsize
+        and abs(array).max() > 3e38
+    ):
+        raise ValueError(f"{name} is too large for {np.dtype(dtype)}, at {abs(array).max():.3g}")
     return array.reshape(size).astype(dtype)
 
 
@@ -111,7 +138,9 @@ def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None
         pair = limits if isinstance(limits, tuple) else (-xp.asarray(limits, float), limits)
         lower, upper = (xp.broadcast_to(xp.asarray(bound, float), (size,)) for bound in pair)
     except (TypeError, ValueError):
-        raise ValueError(f"input_limits must be (lower, upper) or a magnitude, for {size} inputs, not {limits}") from None
+        raise ValueError(
+            f"input_limits must be (lower, upper) or a magnitude, for {size} inputs, not {limits}"
+        ) from None
     if xp is np and not (lower <= upper).all():
         raise ValueError(f"input_limits must have lower <= upper and no NaN, but are {lower} and {upper}")
     return jnp.asarray(xp.stack([lower, upper]))
@@ -119,7 +148,7 @@ def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None
 
 def as_key(key: Any) -> Array:
     """A typed random key from a key, a raw `PRNGKey` or an integer seed."""
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+    if is_key(key) and key.shape == ():
         return key
     if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
         return jax.random.wrap_key_data(key)
@@ -143,8 +172,8 @@ class _Callable(eqx.Module):
     arrays: Any
     rest: Any = eqx.field(static=True)
 
-    def __call__(self, *args: Any) -> Any:
-        return eqx.combine(self.arrays, jax.tree.unflatten(self.rest[1], self.rest[0]))(*args)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return eqx.combine(self.arrays, jax.tree.unflatten(self.rest[1], self.rest[0]))(*args, **kwargs)
 
 
 def expect(value: Any, kind: Any, name: str, example: str) -> None:

@@ -75,7 +75,9 @@ def _invert_lower(lower: Square) -> Square:
     # OpenBLAS wakes its threads for a solve of 1024 entries or more, at a loss until it is far larger.
     size = len(lower)
     width = 1023 // size if on_cpu() and 32 <= size <= 64 else size
-    first = lax.linalg.triangular_solve(lower, jnp.eye(size, width, dtype=lower.dtype), left_side=True, lower=True)
+    first = lax.linalg.triangular_solve(
+        lower, jnp.eye(size, width, dtype=lower.dtype), left_side=True, lower=True
+    )
     if width == size:
         return first
     return jnp.concatenate([first, jnp.pad(_invert_lower(lower[width:, width:]), ((width, 0), (0, 0)))], 1)
@@ -88,7 +90,9 @@ lower_inverse = _inverse_with_rule(_invert_lower)
 @jax.custom_jvp
 def cholesky(matrix: Square) -> tuple[Square, Square]:
     """The lower factor of a positive definite matrix, and that factor's inverse. NaN if there is none."""
-    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(matrix.T)  # LAPACK's layout.
+    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(
+        matrix.T
+    )  # LAPACK's layout.
     return lower, lower_inverse(lower)
 
 
@@ -111,18 +115,20 @@ def eigenvalues(matrix: Square) -> Float[Array, " n"]:
     return jnp.sum(vectors * (matrix @ vectors), axis=0)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def symmetric_power(matrix: Square, exponent: float) -> Square:
-    """A power of a positive semidefinite matrix."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def symmetric_power(matrix: Square, exponent: float, floor: float) -> Square:
+    """A power of a symmetric matrix whose eigenvalues, but for round-off, are at least `floor`."""
     values, vectors = _eigh(matrix)
-    return (vectors * jnp.maximum(values, 0) ** exponent) @ vectors.T
+    return (vectors * jnp.maximum(values, floor)[None] ** exponent) @ vectors.T
 
 
 @symmetric_power.defjvp
 @precise
-def _power_rule(exponent: float, primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+def _power_rule(
+    exponent: float, floor: float, primals: tuple[Square], tangents: tuple[Square]
+) -> tuple[Square, Square]:
     values, vectors = _eigh(primals[0])
-    a, b = jnp.maximum(values, 0)[:, None], jnp.maximum(values, 0)[None]
+    a, b = jnp.maximum(values, floor)[:, None], jnp.maximum(values, floor)[None]
     middle = (a + b) / 2
     tied = abs(a - b) <= jnp.finfo(values.dtype).eps ** (1 / 3) * middle
     slope = jnp.where(
@@ -131,7 +137,7 @@ def _power_rule(exponent: float, primals: tuple[Square], tangents: tuple[Square]
         (a**exponent - b**exponent) / jnp.where(tied, 1, a - b),
     )
     change = vectors @ (slope * (vectors.T @ symmetric(tangents[0]) @ vectors)) @ vectors.T
-    return symmetric_power(primals[0], exponent), change
+    return symmetric_power(primals[0], exponent, floor), change
 
 
 def solve_lyapunov(A: Square, Q: Square) -> Square:

@@ -38,7 +38,9 @@ class Signal(eqx.Module):
 
     def __mul__(self, factor: Values) -> "Signal":
         factor = _per_channel(factor, "a signal's factor")
-        return Sum(tuple((factor if gain is None else gain * factor, source) for gain, source in self.terms()))
+        return Sum(
+            tuple((factor if gain is None else gain * factor, source) for gain, source in self.terms())
+        )
 
     def __neg__(self) -> "Signal":
         return self * -1.0
@@ -74,7 +76,9 @@ class Signal(eqx.Module):
             _check_channels(gain, f"{name}'s factor", size)
             source.check_source(name, size, steps)
 
-    def page(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Float[Array, "2 n size"]:
+    def page(
+        self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]
+    ) -> Float[Array, "2 n size"]:
         """For one page of times: the values, and the increments of a random walk to be added to them."""
         total = jnp.zeros((2, len(times), len(like)), like.dtype)
         for index, (gain, source) in enumerate(self.terms()):
@@ -92,7 +96,9 @@ class Signal(eqx.Module):
             if isinstance(source, Adversary):
                 value = jnp.asarray(source.policy(seen), like.dtype)
                 if value.shape != like.shape and (value.ndim or len(like) > 1):
-                    raise ValueError(f"an Adversary's policy must return shape {like.shape}, not {value.shape}")
+                    raise ValueError(
+                        f"an Adversary's policy must return shape {like.shape}, not {value.shape}"
+                    )
                 total += _scaled(gain, value)
         return total
 
@@ -139,7 +145,9 @@ class Gaussian(Source):
         self.std = as_positive(std, "std", or_zero=True, max_ndim=1)
 
     def values(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Array:
-        return _scaled(self.std, jax.random.normal(key, (len(times), len(like)), jnp.float32).astype(like.dtype))
+        return _scaled(
+            self.std, jax.random.normal(key, (len(times), len(like)), jnp.float32).astype(like.dtype)
+        )
 
     def draws_noise(self) -> bool:
         return True
@@ -237,7 +245,9 @@ class Mapped(Source):
 
     def check_source(self, name: str, size: int, steps: int) -> None:
         if len(self.matrix) != size:
-            raise ValueError(f"{name} goes through a matrix of shape {self.matrix.shape}, but needs {size} rows")
+            raise ValueError(
+                f"{name} goes through a matrix of shape {self.matrix.shape}, but needs {size} rows"
+            )
         self.inner.check(name, self.matrix.shape[1], steps)
 
 

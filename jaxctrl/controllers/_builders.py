@@ -9,11 +9,10 @@ from jaxtyping import Array, Float
 
 from .._arrays import Values, as_count, as_matrix, as_positive, cast, compiled, expect, in_float64, known
 from .._costs import Cost, check_cost
-from .._stages import QuadraticStage
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import check_dense
 from ..domains._operator_norm import OperatorNormBall
-from ..learners._first_order import GradientDescent, Optax
+from ..learners._first_order import as_learner
 from ..learners._learner import Learner
 from ..learners._semi_ons import SemiONS
 from ..systems._design import check_design, check_stabilises, lqg, lqr
@@ -21,7 +20,6 @@ from ..systems._identification import IdentifiedModel
 from ..systems._linear_controller import LinearController, input_response, static_feedback
 from ..systems._plant import LinearSystem
 from ..systems._response import Markov, Response
-from ._back_off import BackOff
 from ._drc import DRC
 from ._features import Features
 
@@ -47,7 +45,9 @@ def drc_ons(
     `weighted=False` is the paper's form. `options` are `drc`'s `domain`, `basis`, `bias` and `back_off`.
     """
     learner = SemiONS(step_size, regularizer, weighted=weighted, forgetting=forgetting)
-    return drc(plant, cost, learner, nominal=nominal, memory=memory, horizon=horizon, radius=radius, **options)
+    return drc(
+        plant, cost, learner, nominal=nominal, memory=memory, horizon=horizon, radius=radius, **options
+    )
 
 
 def drc(
@@ -74,7 +74,7 @@ def drc(
         basis: (features, lags) mixtures to use in place of `memory` plain lags; see `spectral_basis`.
         bias: Adds a constant feature of this size, in the units of y, for offsets. True means 1.
         back_off: Whether to pause and scale down a filter that makes things worse. By default, on unless
-            there is a constraint.
+            there is a constraint or the learner has a pace set by hand.
     """
     if isinstance(plant, IdentifiedModel):
         if horizon is None:
@@ -84,7 +84,7 @@ def drc(
     check_design(plant, cost)
     features = make_features(cost, memory, basis, bias)
     domain = make_domain(radius, domain)
-    learner = _as_learner(learner)
+    learner = as_learner(learner)
     check_learner(learner, cost, features.memory * plant.du * features.channels(plant.dy), plant.dy, plant.du)
     domain.check((features.memory, plant.du, features.channels(plant.dy)))
     nominal = lqg(plant, cost) if nominal is None else nominal
@@ -95,9 +95,11 @@ def drc(
     truncated, reach, settling = in_float64(_survey, plant.dtype, plant, nominal, cost, horizon, weighted)
     if isinstance(learner, SemiONS):
         learner = learner.wary_of(settling)
-    guarded = isinstance(domain, Unconstrained) if back_off is None else back_off
+    guarded = (
+        isinstance(domain, Unconstrained) and learner.self_tuning if back_off is None else bool(back_off)
+    )
     model = plant if truncated is None else truncated
-    return cast(DRC(model, nominal, features, domain, learner, reach, None), plant.dtype)
+    return cast(DRC(model, nominal, features, domain, learner, reach, guarded), plant.dtype)
 
 
 def gpc(
@@ -125,7 +127,9 @@ def gpc(
     return drc(plant, cost, learner, nominal=predictor, **options)
 
 
-def make_features(cost: Cost, memory: int, basis: Values | None = None, bias: Values | None = None) -> Features:
+def make_features(
+    cost: Cost, memory: int, basis: Values | None = None, bias: Values | None = None
+) -> Features:
     check_cost(cost)
     if basis is not None:
         basis = as_matrix(basis, "basis")
@@ -152,24 +156,15 @@ def check_learner(learner: Learner, cost: Cost, size: int, dy: int, du: int) -> 
         raise ValueError(
             "cost is not strongly convex, which Semi-ONS needs: use drc(plant, cost, ParameterFree(...), radius=...)"
         )
-    if not learner.weighted and (spread := known(in_float64(_flatness, jnp.float32, cost, dy, du))) is not None:  # noqa: SIM102
-        if not spread > 1e-12:
-            raise ValueError("cost has a singular weight, but weighted=False needs Q and R positive definite")
+    flatness = None if learner.weighted else known(in_float64(_flatness, jnp.float32, cost, dy, du))
+    if flatness is not None and not flatness > 1e-12:
+        raise ValueError("cost has a singular weight, but weighted=False needs Q and R positive definite")
 
 
 @compiled
 def _flatness(cost: Cost, dy: int, du: int) -> Float[Array, ""]:
     alpha, beta = cost.schedule(dy, du, float).at(jnp.int32(0)).curvature()
     return alpha / beta
-
-
-def _as_learner(learner: Any) -> Learner:
-    if learner is None:
-        return GradientDescent()
-    if isinstance(learner, optax.GradientTransformation):
-        return Optax(learner)
-    expect(learner, Learner, "learner", "a learner such as SemiONS() or Optax(optax.adam, learning_rate=0.01)")
-    return learner
 
 
 def reach_of(response: Response, cost: Cost, dy: int, weighted: bool) -> Float[Array, " du"]:
@@ -182,7 +177,13 @@ def reach_of(response: Response, cost: Cost, dy: int, weighted: bool) -> Float[A
 
 
 @compiled
-def _survey(plant: LinearSystem, nominal: LinearController, cost: Cost, horizon: int | None, weighted: bool) -> Any:
+def _survey(
+    plant: LinearSystem, nominal: LinearController, cost: Cost, horizon: int | None, weighted: bool
+) -> Any:
     exact = input_response(plant, nominal)
     truncated = None if horizon is None else Markov(exact.markov(horizon))
-    return truncated, reach_of(exact if truncated is None else truncated, cost, plant.dy, weighted), exact.settling()
+    return (
+        truncated,
+        reach_of(exact if truncated is None else truncated, cost, plant.dy, weighted),
+        exact.settling(),
+    )

@@ -20,7 +20,7 @@ from ..learners._learner import AffineLoss, Learner
 from ..systems._linear_controller import LinearController, disturbance_response, input_response
 from ..systems._plant import LinearSystem
 from ..systems._response import Lifted, Response
-from ._back_off import BackOff, Watch
+from ._back_off import Watch
 from ._features import Features
 
 Filter = Float[Array, "memory du channels"]
@@ -61,7 +61,7 @@ class DRC(CompiledController):
     domain: Domain
     learner: Learner | None
     reach: Float[Array, " du"]
-    back_off: BackOff | None = None
+    back_off: bool = eqx.field(static=True, default=False)
     initial: Filter | None = None
 
     @property
@@ -83,11 +83,11 @@ class DRC(CompiledController):
         params = as_array(params, "params")
         if params.shape != self.shape:
             raise ValueError(f"params must have shape {self.shape}, but has shape {params.shape}")
-        return dataclasses.replace(self, learner=None, back_off=None, initial=cast(params, self.reach.dtype))
+        return dataclasses.replace(self, learner=None, back_off=False, initial=cast(params, self.reach.dtype))
 
     def family(self, plant: LinearSystem) -> "DRC":
         """The class of fixed filters that regret is measured against, on the true plant."""
-        return dataclasses.replace(self, model=plant, learner=None, back_off=None, initial=None)
+        return dataclasses.replace(self, model=plant, learner=None, back_off=False, initial=None)
 
     def check(self, dy: int, du: int, steps: int) -> None:
         super().check(dy, du, steps)
@@ -105,7 +105,7 @@ class DRC(CompiledController):
             own=response.rest(),
             history=jnp.zeros((past, self.shape[2]), dtype),
             regressors=None if self.learner is None else self.rested_regressors(),
-            watch=None if self.back_off is None else self.back_off.init(dtype),
+            watch=Watch.rested(dtype) if self.back_off else None,
             y=jnp.zeros(dy, dtype),
         )
 
@@ -155,10 +155,10 @@ class DRC(CompiledController):
         return after._replace(params=params, learner=learner, regressors=regressors, watch=watch), info
 
     def _watch(self, state: DRCState, costs: Stage, v: Array, natural: Array) -> tuple[Watch | None, Array]:
-        if self.back_off is None or state.watch is None:
+        if state.watch is None:
             return None, jnp.bool_(False)
         evaluate = jax.vmap(lambda cost, v: cost(v))
-        return self.back_off.observe(state.watch, state.t, evaluate(costs, v), evaluate(costs, natural))
+        return state.watch.observe(state.t, evaluate(costs, v), evaluate(costs, natural))
 
     def shortcut(self, plant: Any) -> Shortcut | None:
         """With an exact model, the natural signals do not depend on the filter, so a page of them comes
@@ -176,7 +176,9 @@ class DRC(CompiledController):
             if self.learner is not None and state.regressors is not None:
                 regressors, filtered = paged.filtered(state.regressors, signals)
                 losses = self.losses(costs, natural, features, filtered)
-                path, learner, info, whole = self.learner.update_many(state.learner, state.params, losses, self.domain)
+                path, learner, info, whole = self.learner.update_many(
+                    state.learner, state.params, losses, self.domain
+                )
                 played, exact = jnp.concatenate([played, path[:-1]]), exact & whole
                 after = after._replace(params=path[-1], learner=learner, regressors=regressors)
             own, effect = paged.inputs(state.own, _play(played, features, state.watch))
@@ -206,13 +208,17 @@ class PagedLoop(eqx.Module):
         p = outputs.shape[1] - e.shape[1]
         return state, outputs[:, :p], self.features.signals(outputs[:, p:], times)
 
-    def filtered(self, regressors: Regressors, signals: Float[Array, "page channels"]) -> tuple[Regressors, Array]:
+    def filtered(
+        self, regressors: Regressors, signals: Float[Array, "page channels"]
+    ) -> tuple[Regressors, Array]:
         filtering, newest = self.inputs.each(regressors.filtering, signals)
         history, filtered = self.features.window(regressors.history, newest)
         return Regressors(filtering, history), filtered
 
 
-def _play(params: Array, features: Float[Array, "n memory channels"], watch: Watch | None) -> Float[Array, "n du"]:
+def _play(
+    params: Array, features: Float[Array, "n memory channels"], watch: Watch | None
+) -> Float[Array, "n du"]:
     extra = sum_taps((params * features[:, :, None]).reshape(len(features), params.shape[1], -1))
     extra = extra.reshape(len(features), *params.shape[2:]).sum(-1)
     return extra if watch is None else watch.gain * extra

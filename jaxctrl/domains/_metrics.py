@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._arrays import select
-from .._linalg import cholesky, identity_like, inverse, lower_inverse, transposed
+from .._linalg import cholesky, identity_like, inverse, lower_inverse
 
 Factor = Float[Array, "d d"]
 
@@ -77,11 +77,11 @@ def add_rows(V: Factor, rows: Float[Array, "n d"]) -> tuple[Factor, Array, Array
         lower = jnp.sqrt(1 + whitened @ whitened).reshape(1, 1)
         gains = (V @ whitened)[:, None] / lower
         return V - gains * (whitened[None] / (lower + 1)), lower, 1 / lower, gains
+    # No product has a transposed left side, for which XLA's CPU backend picks a far slower kernel.
     whitened = rows @ V
-    columns = transposed(whitened)
-    gram = whitened @ columns
+    gram = jnp.inner(whitened, whitened)
     lower, inverted = cholesky(identity_like(gram) + gram)
-    gains = V @ (columns @ transposed(inverted))
+    gains = jnp.inner(V, inverted @ whitened)
     return V - gains @ (lower_inverse(lower + identity_like(gram)) @ whitened), lower, inverted, gains
 
 

@@ -25,7 +25,10 @@ class Ball(Domain):
     def clip(self, point: Point) -> tuple[Point, Any]:
         length = norm(point)
         shrink = self.radius / jnp.maximum(length, self.radius)
-        return shrink * point, (shrink, divide(point.ravel(), length) * (length > self.radius).astype(point.dtype))
+        return shrink * point, (
+            shrink,
+            divide(point.ravel(), length) * (length > self.radius).astype(point.dtype),
+        )
 
     def jacobian(self, clipped: Any) -> Jacobian:
         shrink, outward = clipped
@@ -73,7 +76,9 @@ class Box(Domain):
     def check(self, shape: tuple[int, ...]) -> None:
         for bound in (self.lower, self.upper):
             if bound.shape not in ((), shape):
-                raise ValueError(f"the Box's bounds have shape {bound.shape}, but its points have shape {shape}")
+                raise ValueError(
+                    f"the Box's bounds have shape {bound.shape}, but its points have shape {shape}"
+                )
 
     def may_exclude(self, point: Point) -> Bool[Array, ""]:
         return ((point < self.lower) | (point > self.upper)).any()

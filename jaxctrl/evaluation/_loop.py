@@ -70,18 +70,24 @@ def advance(
 
     def chapter(state: LoopState, begin: Array) -> tuple[LoopState, dict[str, Array]]:
         end = jnp.minimum(begin + length, stop)
-        times, w, e, levels = task.draw(state.key, begin // PAGE, length // PAGE + (not plan.aligned), state.levels)
+        times, w, e, levels = task.draw(
+            state.key, begin // PAGE, length // PAGE + (not plan.aligned), state.levels
+        )
         active = (times >= begin) & (times < end)
         # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
         inner = state.x, state.controller, state.v, state.status.ok
-        (x, controller, v, _), (vs, w, e, info) = lax.scan(jax.checkpoint(loop.page), inner, (times, w, e, active))
+        (x, controller, v, _), (vs, w, e, info) = lax.scan(
+            jax.checkpoint(loop.page), inner, (times, w, e, active)
+        )
         times, vs, w, e, info, active = jax.tree.map(
             lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (times, vs, w, e, info, active)
         )
         scale, status, signals = loop.review(state, times, vs, w, e, info, active)
         whole = jnp.maximum(end, begin) // PAGE - begin // PAGE
         levels = select(whole > 0, jax.tree.map(lambda level: level[whole - 1], levels), state.levels)
-        saved = {name: _thin(name, signals[name], begin, end, length, grain, plan.aligned) for name in plan.save}
+        saved = {
+            name: _thin(name, signals[name], begin, end, length, grain, plan.aligned) for name in plan.save
+        }
         return LoopState(jnp.maximum(end, state.t), state.key, x, controller, v, levels, scale, status), saved
 
     begins = state.t + length * jnp.arange(chapters, dtype=jnp.int32)
@@ -89,7 +95,9 @@ def advance(
     return state, {name: _gather(name, values, plan, grain) for name, values in saved.items()}
 
 
-def _thin(name: str, values: Array, begin: Array, end: Array, length: int, grain: int, aligned: bool) -> Array:
+def _thin(
+    name: str, values: Array, begin: Array, end: Array, length: int, grain: int, aligned: bool
+) -> Array:
     if not aligned:
         values = lax.dynamic_slice_in_dim(values, begin % PAGE, length)
     if grain == 1:
@@ -105,7 +113,9 @@ def _gather(name: str, values: Array, plan: Plan, grain: int) -> Array:
     if group == 1:
         return values
     if name in SUMMED:
-        return jnp.pad(values, (0, count * group - len(values))).reshape(count, group).sum(1, dtype=values.dtype)
+        return (
+            jnp.pad(values, (0, count * group - len(values))).reshape(count, group).sum(1, dtype=values.dtype)
+        )
     return values[jnp.minimum(group * jnp.arange(1, count + 1), len(values)) - 1]
 
 
@@ -133,7 +143,12 @@ class _Loop:
         u = u.astype(y.dtype) if task.input_limits is None else jnp.clip(u, *task.input_limits)
         state, info = self.controller.update(state, u, self.cost)
         w, v = w + task.process.react(Seen(t, x, y, u), w), jnp.concatenate([y, u])
-        return (task.plant.advance(x, u) + w, state, v), (v, w, e, info if isinstance(info, StepInfo) else StepInfo.quiet())
+        return (task.plant.advance(x, u) + w, state, v), (
+            v,
+            w,
+            e,
+            info if isinstance(info, StepInfo) else StepInfo.quiet(),
+        )
 
     def page(self, carry: Any, inputs: tuple[Array, Array, Array, Array]) -> tuple[Any, Any]:
         (x, state, v, alive), (times, w, e, active) = carry, inputs
@@ -154,17 +169,32 @@ class _Loop:
             u = leap.v[:, self.task.plant.dy :]
             exact &= (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
         needed = any_lane(~active.all() | (alive & ~exact)) & any_lane(active.any())
-        leapt = select(active.any(), (leap.x, leap.state, leap.v[-1]), (x, state, v)), (leap.v, w, e, leap.info)
+        leapt = (
+            select(active.any(), (leap.x, leap.state, leap.v[-1]), (x, state, v)),
+            (leap.v, w, e, leap.info),
+        )
         carry, outputs = lax.cond(needed, jax.checkpoint(stepwise), lambda: leapt)
         return (*carry, alive & jnp.isfinite(carry[2]).all()), outputs
 
     def review(
-        self, state: LoopState, times: Array, v: Array, w: Array, e: Array, info: StepInfo, active: Bool[Array, " n"]
+        self,
+        state: LoopState,
+        times: Array,
+        v: Array,
+        w: Array,
+        e: Array,
+        info: StepInfo,
+        active: Bool[Array, " n"],
     ) -> tuple[Array, Status, dict[str, Array]]:
         """Costs and faults of finished steps. From a fault on the cost is NaN, so that it cannot pass as fine."""
         plant, cost = self.task.plant, self.cost.evaluate(times, v)
         gain = abs(plant.C).max() if hasattr(plant, "C") else 1  # pyright: ignore[reportAttributeAccessIssue]
-        causes = [gain * abs(w).max(), abs(e).max(), gain * abs(plant.x0).max(), abs(self.cost.over(times).target).max()]  # pyright: ignore
+        causes = [
+            gain * abs(w).max(),
+            abs(e).max(),
+            gain * abs(plant.x0).max(),
+            abs(self.cost.over(times).target).max(),
+        ]  # pyright: ignore
         scale = lax.stop_gradient(jnp.fmax(state.scale, jnp.stack(causes).max()))
         bound = jnp.where(scale > 0, _RUNAWAY * scale, jnp.inf)
         sound = jnp.isfinite(cost) & (abs(v[:, : plant.dy]) <= bound).all(1)
@@ -172,7 +202,11 @@ class _Loop:
         status = state.status.record(jnp.where(active, faults, 0), times)
         cost = jnp.where(active, jnp.where(status.ok | (times < status.step), cost, jnp.nan), 0)
         projected = (info.projected & active).astype(jnp.int32)
-        return scale, status, dict(cost=cost, y=v[:, : plant.dy], u=v[:, plant.dy :], w=w, e=e, projected=projected)
+        return (
+            scale,
+            status,
+            dict(cost=cost, y=v[:, : plant.dy], u=v[:, plant.dy :], w=w, e=e, projected=projected),
+        )
 
 
 def matrices(plant: Any) -> tuple[Array, Array, Array]:

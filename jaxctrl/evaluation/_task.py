@@ -39,7 +39,12 @@ class Task(eqx.Module):
         expect(plant, Plant, "plant", "a LinearSystem or a NonlinearSystem")
         check_cost(cost)
         self.plant = plant
-        parts = cost, as_signal(process, "process"), as_signal(sensor, "sensor"), as_limits(input_limits, plant.du)
+        parts = (
+            cost,
+            as_signal(process, "process"),
+            as_signal(sensor, "sensor"),
+            as_limits(input_limits, plant.du),
+        )
         self.cost, self.process, self.sensor, self.input_limits = cast(parts, plant.dtype)
         self.check(0)
         self.cost.check_sizes(plant.dy, plant.du)
@@ -60,7 +65,9 @@ class Task(eqx.Module):
     def rested_levels(self) -> Levels:
         return jnp.zeros(self.plant.dx, self.plant.dtype), jnp.zeros(self.plant.dy, self.plant.dtype)
 
-    def draw(self, key: Array, first_page: Int[Array, ""], pages: int, levels: Levels) -> tuple[Array, Array, Array, Any]:
+    def draw(
+        self, key: Array, first_page: Int[Array, ""], pages: int, levels: Levels
+    ) -> tuple[Array, Array, Array, Any]:
         """Times, w and e (without an adversary's part) by page, and the random walks' levels after each.
 
         The noise depends on the key, the stream and the time alone, so rivals and resumed runs share it.

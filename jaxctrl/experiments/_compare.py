@@ -22,7 +22,7 @@ from ..evaluation._loop import SUMMED, LoopState, Plan, advance, exact_model, re
 from ..evaluation._simulate import as_saved, check_run, check_saved_size
 from ..evaluation._task import Task
 from ._batches import Arrays, Tick, across_lanes, batch_size_for, check_result_size, progress_bar, run_batches
-from ._storage import describe, provenance
+from ._storage import FAULT_FLAGS, describe, provenance, unskippable
 
 _SEGMENT = 8192  # Steps per compiled call. Between calls the host reports progress and sums in float64.
 _CURVE_POINTS = 1024
@@ -60,10 +60,16 @@ def compare(
     """
     steps, seed_values, save = as_count(steps, "steps"), _as_seeds(seeds), as_saved(save)
     if not isinstance(controllers, Mapping) or not controllers:
-        raise ValueError('controllers must be a non-empty dict of names and controllers, such as {"LQG": lqg(...)}')
+        raise ValueError(
+            'controllers must be a non-empty dict of names and controllers, such as {"LQG": lqg(...)}'
+        )
     for controller in controllers.values():
         check_run(task, controller, steps)
-    every = 2 ** max(0, math.ceil(math.log2(steps / _CURVE_POINTS))) if every is None else as_count(every, "every")
+    every = (
+        2 ** max(0, math.ceil(math.log2(steps / _CURVE_POINTS)))
+        if every is None
+        else as_count(every, "every")
+    )
     family = _family(task, controllers, comparator) if regret else None
     if family is not None and task.is_adaptive:
         check_saved_size(task, ("w", "e"), steps)
@@ -87,7 +93,9 @@ def compare(
 
 
 class _Study:
-    def __init__(self, task: Task, steps: int, every: int, seeds: np.ndarray, batch_size: int | None, tick: Tick):
+    def __init__(
+        self, task: Task, steps: int, every: int, seeds: np.ndarray, batch_size: int | None, tick: Tick
+    ):
         self.task, self.steps, self.every, self.seeds = task, steps, every, seeds
         self.batch_size, self.tick = batch_size, tick
         pages = math.ceil(steps / math.ceil(steps / _SEGMENT) / PAGE)
@@ -116,7 +124,9 @@ class _Study:
 
         if rival is not None:  # Compile first, so that the seconds are those of running.
             state = _begin(task, rival, np.resize(self.seeds, size), None)
-            _segment.lower(task, rival, state, None, np.int32(self.steps), self.plan(task, rival, save, recorded)).compile()
+            _segment.lower(
+                task, rival, state, None, np.int32(self.steps), self.plan(task, rival, save, recorded)
+            ).compile()
         started = time.perf_counter()
         run_batches(work, np.arange(count), size, self.tick, keep)
         return results, time.perf_counter() - started
@@ -127,7 +137,14 @@ class _Study:
         return Plan(self.length, names, grain, True, exact_model(task, controller))
 
     def follow(
-        self, task: Task, controller: Any, seeds: np.ndarray, own: Any, save: tuple[str, ...], recorded: bool, tick: Tick
+        self,
+        task: Task,
+        controller: Any,
+        seeds: np.ndarray,
+        own: Any,
+        save: tuple[str, ...],
+        recorded: bool,
+        tick: Tick,
     ) -> tuple[Arrays, Any]:
         """A batch's curves and faults, and if `recorded` its disturbances. `own` is what differs by lane."""
         plan, state = self.plan(task, controller, save, recorded), _begin(task, controller, seeds, own)
@@ -140,7 +157,10 @@ class _Study:
             firsts = np.flatnonzero(np.diff(bins, prepend=-1))
             for name in save:
                 values = saved[name]
-                shape, dtype = (len(seeds), points, *values.shape[2:]), float if name in SUMMED else values.dtype
+                shape, dtype = (
+                    (len(seeds), points, *values.shape[2:]),
+                    float if name in SUMMED else values.dtype,
+                )
                 curve = curves.setdefault(name, np.zeros(shape, dtype))[:, bins[0] : bins[-1] + 1]
                 if name not in SUMMED:
                     curve[:] = values[:, np.append(firsts[1:], len(bins)) - 1]
@@ -171,7 +191,9 @@ def _specialise(task: Task, controller: Any, own: Any) -> tuple[Task, Any]:
 
 @compiled
 def _begin(task: Task, controller: Any, seeds: Any, own: Any) -> LoopState:
-    state = across_lanes(lambda lane: rested(*_specialise(task, controller, lane[1]), jax.random.key(lane[0])))((seeds, own))
+    state = across_lanes(
+        lambda lane: rested(*_specialise(task, controller, lane[1]), jax.random.key(lane[0]))
+    )((seeds, own))
     return state._replace(t=jnp.int32(0))
 
 
@@ -179,7 +201,9 @@ def _begin(task: Task, controller: Any, seeds: Any, own: Any) -> LoopState:
 def _segment(task: Task, controller: Any, state: LoopState, own: Any, stop: Any, plan: Plan) -> Any:
     # All lanes share one clock, so whatever depends on time alone is computed once.
     def run(lane: tuple[Any, Any]) -> Any:
-        after, saved = advance(*_specialise(task, controller, lane[1]), lane[0]._replace(t=state.t), stop, plan)
+        after, saved = advance(
+            *_specialise(task, controller, lane[1]), lane[0]._replace(t=state.t), stop, plan
+        )
         return after._replace(t=None), saved  # pyright: ignore[reportArgumentType]
 
     after, saved = across_lanes(run)((state._replace(t=None), own))  # pyright: ignore[reportArgumentType]
@@ -212,7 +236,12 @@ def _as_seeds(seeds: Any) -> np.ndarray:
     if np.ndim(seeds) == 0:
         return np.arange(as_count(seeds, "seeds", most=10**8), dtype=np.uint32)
     values = np.asarray(seeds)
-    if values.ndim != 1 or not len(values) or values.dtype.kind not in "iu" or not 0 <= values.min() <= values.max() < 2**32:
+    if (
+        values.ndim != 1
+        or not len(values)
+        or values.dtype.kind not in "iu"
+        or not 0 <= values.min() <= values.max() < 2**32
+    ):
         raise ValueError("seeds must be a count, or a non-empty list of integers from 0 to 2^32 - 1")
     if len(np.unique(values)) < len(values):
         raise ValueError("seeds must not repeat")
@@ -224,7 +253,9 @@ def _family(task: Task, controllers: Mapping[str, Any], comparator: Any) -> DRC:
         comparator = next((rival for rival in controllers.values() if hasattr(rival, "family")), None)
     if comparator is None and hasattr(task.plant, "A"):
         comparator = drc(task.plant, task.cost)  # pyright: ignore[reportArgumentType]
-    return family_of(task, controllers.get(comparator, comparator) if isinstance(comparator, str) else comparator)
+    return family_of(
+        task, controllers.get(comparator, comparator) if isinstance(comparator, str) else comparator
+    )
 
 
 def _name_of(family: DRC) -> str:
@@ -239,18 +270,22 @@ def _dataset(runs: Arrays, names: list[str], seeds: np.ndarray, steps: int, ever
     lanes, curve = ("controller", "seed"), ("controller", "seed", "time")
     times = np.minimum(np.arange(every, steps + every, every), steps)
     lengths = np.diff(times, prepend=0)
-    cost = np.nan_to_num(runs["cost"], copy=False, nan=np.inf, posinf=np.inf)
+    cost = unskippable(runs["cost"])
     variables: dict[str, Any] = dict(
         total_cost=(lanes, cost.sum(-1)),
         cost=(curve, cost / lengths),
         failed=(lanes, runs["fault"] != Fault.NONE),
-        fault=(lanes, runs["fault"], {"flag_values": list(map(int, Fault)), "flag_meanings": " ".join(f.name for f in Fault)}),
+        fault=(lanes, runs["fault"], FAULT_FLAGS),
         fault_step=(lanes, runs["fault_step"]),
     )
     if "best" in runs:
-        regret = np.nan_to_num(np.cumsum(cost - runs["best"], -1), copy=False, nan=np.inf, posinf=np.inf)
-        variables |= dict(regret=(curve, regret), total_regret=(lanes, regret[..., -1]), gap=(lanes, runs["gap"]))
+        regret = unskippable(np.cumsum(cost - runs["best"], -1))
+        variables |= dict(
+            regret=(curve, regret), total_regret=(lanes, regret[..., -1]), gap=(lanes, runs["gap"])
+        )
     if "projected" in runs:
         variables["projected"] = curve, runs["projected"] / lengths
-    variables |= {name: ((*curve, channel), runs[name]) for name, channel in _CHANNELS.items() if name in runs}
+    variables |= {
+        name: ((*curve, channel), runs[name]) for name, channel in _CHANNELS.items() if name in runs
+    }
     return xr.Dataset(variables, dict(controller=names, seed=seeds.astype(np.int64), time=times))

@@ -12,10 +12,14 @@ import jax
 import numpy as np
 import xarray as xr
 
+from .._arrays import as_host
 from .._files import check_format, write_atomically
+from .._status import Fault
 
 FORMAT_VERSION = 1
 _LONGEST_LISTED = 100_000  # A longer array is recorded by its hash.
+
+FAULT_FLAGS = {"flag_values": list(map(int, Fault)), "flag_meanings": " ".join(fault.name for fault in Fault)}
 
 _VERSIONS = {"jaxctrl_version": version("jaxctrl"), "jax_version": jax.__version__}
 
@@ -40,6 +44,11 @@ def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
     return results
 
 
+def unskippable(values: np.ndarray) -> np.ndarray:
+    """NaN as infinity, in place: xarray's means skip NaN without a word."""
+    return np.nan_to_num(values, copy=False, nan=np.inf, posinf=np.inf, neginf=-np.inf)
+
+
 def provenance(experiment: dict[str, Any]) -> dict[str, Any]:
     """The attributes that every result carries."""
     return dict(
@@ -60,11 +69,15 @@ def describe(value: Any) -> Any:
         return {str(name): describe(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
-    if eqx.is_array(value) and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        array = np.asarray(value)
+    if eqx.is_array(value):
+        array = as_host(value)
         if array.size <= _LONGEST_LISTED:
             return array.tolist()
-        return {"shape": array.shape, "dtype": str(array.dtype), "sha256": hashlib.sha256(array.tobytes()).hexdigest()}
+        return {
+            "shape": array.shape,
+            "dtype": str(array.dtype),
+            "sha256": hashlib.sha256(array.tobytes()).hexdigest(),
+        }
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return f"{value.__module__}.{value.__qualname__}" if hasattr(value, "__qualname__") else repr(value)

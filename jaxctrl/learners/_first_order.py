@@ -10,7 +10,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import Values, as_array, as_positive, cast, divide, precise
+from .._arrays import Values, as_array, as_optional_positive, as_positive, cast, divide, expect, precise
 from .._status import StepInfo
 from ..domains._domain import Domain
 from ._learner import AffineLoss, Learner, Params, Rounds, info_of, unprojected_rounds
@@ -34,8 +34,15 @@ class GradientDescent(Learner):
     delay: Float[Array, ""]
 
     def __init__(self, step_size: Values | None = None, *, power: Values = 0.5, delay: Values = 0.0) -> None:
-        self.step_size = None if step_size is None else as_positive(step_size, "step_size")
-        self.power, self.delay = as_positive(power, "power", or_zero=True), as_positive(delay, "delay", or_zero=True)
+        self.step_size = as_optional_positive(step_size, "step_size")
+        self.power, self.delay = (
+            as_positive(power, "power", or_zero=True),
+            as_positive(delay, "delay", or_zero=True),
+        )
+
+    @property
+    def self_tuning(self) -> bool:
+        return self.step_size is None
 
     def init(self, params: Params) -> GradientDescentState:
         return GradientDescentState(jnp.int32(0), jnp.zeros((), params.dtype))
@@ -81,11 +88,19 @@ class Optax(Learner):
     options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
     hyperparameters: dict[str, Array]
 
-    def __init__(self, optimizer: Callable[..., Any] | optax.GradientTransformation, **arguments: Any) -> None:
+    def __init__(
+        self, optimizer: Callable[..., Any] | optax.GradientTransformation, **arguments: Any
+    ) -> None:
         finished = isinstance(optimizer, optax.GradientTransformation)
         if not (finished or callable(optimizer)) or (finished and arguments):
-            raise ValueError("optimizer must be an optax factory and its arguments, or a transformation alone")
-        real = {name for name, value in arguments.items() if isinstance(value, float) or eqx.is_inexact_array(value)}
+            raise ValueError(
+                "optimizer must be an optax factory and its arguments, or a transformation alone"
+            )
+        real = {
+            name
+            for name, value in arguments.items()
+            if isinstance(value, float) or eqx.is_inexact_array(value)
+        }
         self.factory = optimizer
         self.options = tuple((name, value) for name, value in arguments.items() if name not in real)
         self.hyperparameters = {name: as_array(arguments[name], name) for name in sorted(real)}
@@ -102,6 +117,17 @@ class Optax(Learner):
         params, state = _step(jax.grad(loss)(params), self, state, params)
         projection = domain.nearest(params)
         return projection.point, state, info_of(projection)
+
+
+def as_learner(learner: Any) -> Learner:
+    if learner is None:
+        return GradientDescent()
+    if isinstance(learner, optax.GradientTransformation):
+        return Optax(learner)
+    expect(
+        learner, Learner, "learner", "a learner such as SemiONS() or Optax(optax.adam, learning_rate=0.01)"
+    )
+    return learner
 
 
 def _plain_step(gradient: Params, learner: Optax, state: Any, params: Params) -> tuple[Params, Any]:

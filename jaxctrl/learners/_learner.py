@@ -53,6 +53,11 @@ class Rounds(NamedTuple):
 class Learner(eqx.Module):
     """An online learner. `loss` is a differentiable function of the parameters, such as an `AffineLoss`."""
 
+    @property
+    def self_tuning(self) -> bool:
+        """Whether it sets its own pace. If the user sets it, a controller leaves the consequences alone."""
+        return False
+
     @abc.abstractmethod
     def init(self, params: Params) -> Any:
         """The state before the first round."""

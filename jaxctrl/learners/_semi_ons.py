@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._arrays import Values, as_positive, cast, divide, known, safe_sqrt
+from .._arrays import Values, as_optional_positive, as_positive, cast, divide, known, safe_sqrt
 from .._lanes import on_cpu, when_batched
 from .._linalg import transposed
 from .._stages import QuadraticStage, Stage
@@ -52,17 +52,26 @@ class SemiONS(Learner):
         forgetting: Values | None = None,
         caution: Values = 1.0,
     ) -> None:
-        optional = lambda value, name: None if value is None else as_positive(value, name)
-        self.step_size, self.weighted = optional(step_size, "step_size"), bool(weighted)
-        forgetting = optional(forgetting, "forgetting")
+        self.step_size, self.weighted = as_optional_positive(step_size, "step_size"), bool(weighted)
+        forgetting = as_optional_positive(forgetting, "forgetting")
         if forgetting is not None and (value := known(forgetting)) is not None and not 0.8 <= value <= 1:
             raise ValueError(f"forgetting must be from 0.8 to 1, such as 0.99, but is {value}")
-        self.regularizer = Regularizer(optional(regularizer, "regularizer"), as_positive(caution, "caution"), forgetting)
+        self.regularizer = Regularizer(
+            as_optional_positive(regularizer, "regularizer"), as_positive(caution, "caution"), forgetting
+        )
+
+    @property
+    def self_tuning(self) -> bool:
+        return self.regularizer.value is None
 
     def wary_of(self, settling: Float[Array, ""]) -> "SemiONS":
         """For losses whose effects take `settling` rounds to show: early rounds mislead, so start slower."""
         caution = self.regularizer.caution
-        return eqx.tree_at(lambda s: s.regularizer.caution, self, caution * jnp.clip(cast(settling, caution.dtype) / 8, 0.5, 2.5))
+        return eqx.tree_at(
+            lambda s: s.regularizer.caution,
+            self,
+            caution * jnp.clip(cast(settling, caution.dtype) / 8, 0.5, 2.5),
+        )
 
     def init(self, params: Params) -> SemiONSState:
         check_dense(params.size, "Semi-ONS", "lower memory, or use a first-order learner")
@@ -87,14 +96,19 @@ class SemiONS(Learner):
         own = cast(self, params.dtype)
         alpha, beta = jax.vmap(lambda cost: cost.curvature())(losses.cost)
         if self.weighted:
-            rows, spread = jax.vmap(AffineLoss.whitened)(losses), jax.vmap(lambda cost: cost.spread())(losses.cost)
+            rows, spread = (
+                jax.vmap(AffineLoss.whitened)(losses),
+                jax.vmap(lambda cost: cost.spread())(losses.cost),
+            )
             default_step = jnp.ones_like(alpha)
         else:
             rows, spread, default_step = losses.matrix, beta / alpha, 1 / alpha
         energy = jax.vmap(lambda loss, rows: loss.energies(rows, taps_of(params)))(losses, rows)
         # A constraint does the regulariser's job, and its projection is quicker in a better conditioned metric.
         refined = SETTLED / (1024 if isinstance(domain, Unconstrained) else 16)
-        V, ridge, scale, interrupted = own.regularizer.advance(state.V, state.ridge, energy, spread[0], refined)
+        V, ridge, scale, interrupted = own.regularizer.advance(
+            state.V, state.ridge, energy, spread[0], refined
+        )
 
         # Rounds that will be discarded are muted, to keep them and their derivatives finite.
         weight = divide(1.0, safe_sqrt(scale))
@@ -103,7 +117,11 @@ class SemiONS(Learner):
         least_squares = self.weighted and self.step_size is None and isinstance(losses.cost, QuadraticStage)
         residuals = _Residuals(losses.cost, losses.offset, weight, step, self.weighted, least_squares)
         V, path = _descend(V, params.ravel(), weight[:, None, None] * rows, residuals)
-        return path.reshape(-1, *params.shape), SemiONSState(V, ridge, jnp.zeros_like(state.multiplier)), interrupted
+        return (
+            path.reshape(-1, *params.shape),
+            SemiONSState(V, ridge, jnp.zeros_like(state.multiplier)),
+            interrupted,
+        )
 
 
 class _Residuals(eqx.Module):
@@ -118,7 +136,10 @@ class _Residuals(eqx.Module):
 
     def __call__(self, prediction: Float[Array, " p"]) -> Float[Array, " p"]:
         if self.least_squares:
-            return self.weight * self.cost.whitened_gradient(self.offset, jnp.zeros_like(prediction)) + prediction
+            return (
+                self.weight * self.cost.whitened_gradient(self.offset, jnp.zeros_like(prediction))
+                + prediction
+            )
         effect = divide(prediction, self.weight)
         if self.weighted:
             return self.step * self.weight * self.cost.whitened_gradient(self.offset, effect)
@@ -147,7 +168,9 @@ def _fold(V: Factor, z: Vector, rows: Float[Array, "f p d"], residuals: _Residua
     return V, z[None] - transposed(gains @ so_far)
 
 
-def _by_folds(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
+def _by_folds(
+    V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals
+) -> tuple[Factor, Array]:
     count, p, d = rows.shape
     # Folds of about this many rows balance the products with V against the cubic cost of factoring.
     most = max(40, min(d // 4, 128)) if on_cpu() else 128
@@ -164,7 +187,9 @@ def _by_folds(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals:
     return V, path.reshape(count, d)
 
 
-def _by_rows(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
+def _by_rows(
+    V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals
+) -> tuple[Factor, Array]:
     def step(carry: tuple[Factor, Vector], inputs: tuple[Array, _Residuals]) -> tuple[Any, Vector]:
         (V, z), (rows, residual) = carry, inputs
         predictions = rows @ z
@@ -178,7 +203,9 @@ def _by_rows(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: 
     return V, path
 
 
-def _descend(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
+def _descend(
+    V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals
+) -> tuple[Factor, Array]:
     """The factor after these rounds, and the iterate after each."""
     if len(z) <= _ROWWISE_LIMIT and rows.shape[1] <= 8:
         batch = jax.vmap(_by_rows)

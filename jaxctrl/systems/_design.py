@@ -28,7 +28,9 @@ def lqr(plant: LinearSystem, cost: Cost) -> LinearController:
     return static_feedback(_solved(in_float64(_lqr, plant.dtype, plant, cost), _NO_REGULATOR))
 
 
-def lqg(plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: Values = 1.0) -> LinearController:
+def lqg(
+    plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: Values = 1.0
+) -> LinearController:
     """The optimal controller for white noise of these covariances, using the current measurement too.
 
     Each covariance is a scalar, a diagonal or a matrix. As a nominal controller it offers the innovation.
@@ -62,20 +64,20 @@ def check_design(plant: Any, cost: Any) -> None:
     check_cost(cost)
 
 
-def check_stabilises(plant: LinearSystem, nominal: LinearController) -> None:
-    expect(nominal, LinearController, "nominal", "a linear controller, such as static_feedback(K) or lqg(...)")
+def check_stabilises(plant: LinearSystem, nominal: LinearController, name: str = "nominal") -> None:
+    expect(nominal, LinearController, name, "a linear controller, such as static_feedback(K) or lqg(...)")
     nominal.check(plant.dy, plant.du, 0)
     if not is_traced(plant, nominal):
-        radius = float(in_float64(_loop_radius, plant.dtype, plant, nominal))
+        radius = float(in_float64(loop_radius, plant.dtype, plant, nominal))
         if not radius < 1:
             raise ValueError(
-                f"the nominal controller does not stabilise the plant: the closed loop is unstable, with spectral "
+                f"the {name} controller does not stabilise the plant: the closed loop is unstable, with spectral "
                 f"radius {radius:.6g}. The sign is u = +Ky; with nominal=None, an LQG controller is used"
             )
 
 
 @compiled
-def _loop_radius(plant: LinearSystem, nominal: LinearController) -> Float[Array, ""]:
+def loop_radius(plant: LinearSystem, nominal: LinearController) -> Float[Array, ""]:
     return spectral_radius(disturbance_response(plant, nominal).A) + 1e-9  # Covers the estimate's own error.
 
 

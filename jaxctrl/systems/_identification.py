@@ -1,1 +1,126 @@
-class IdentifiedModel: pass
+"""From recorded inputs and outputs to a response model with an error estimate."""
+
+import equinox as eqx
+import numpy as np
+import scipy.signal
+from jaxtyping import Array, Float
+
+from .._arrays import Values, as_array, as_count, as_record, compiled, in_float64
+from ._estimation import fit_loop
+from ._linear_controller import static_feedback
+from ._plant import MAX_STATES, LinearSystem
+
+_ORDER, _LEAST_ORDER, _ROWS_PER_COEFFICIENT, _MAX_ENTRIES = 32, 6, 4, 2**27
+
+
+class IdentifiedModel(eqx.Module):
+    """y_t = sum_i markov[i] u_{t-i}, with markov[0] = 0. `drc_ons` takes it in place of a plant.
+
+    `error` estimates the sum over all lags of the norm of the model's error, so a filter of radius under
+    1 / error keeps the loop stable.
+    """
+
+    markov: Float[Array, "taps dy du"]
+    error: Float[Array, ""]
+
+    @property
+    def horizon(self) -> int:
+        return len(self.markov) - 1
+
+    def as_system(self) -> LinearSystem:
+        """The same response as a plant whose state is the last `horizon` inputs."""
+        taps, dy, du = self.markov.shape
+        size, dtype = (taps - 1) * du, self.markov.dtype
+        C = self.markov[1:].swapaxes(0, 1).reshape(dy, size)
+        return LinearSystem(np.eye(size, k=-du, dtype=dtype), np.eye(size, du, dtype=dtype), C)
+
+    def predict(self, u: Values) -> Float[np.ndarray, "steps dy"]:
+        """The outputs that these inputs cause, starting from rest."""
+        u, du = as_record(u, "u"), self.markov.shape[2]
+        if u.shape[1] != du:
+            raise ValueError(f"u must have shape (steps, {du}), but has shape {u.shape}")
+        return scipy.signal.fftconvolve(u[:, None], np.asarray(self.markov, float), axes=0)[: len(u)].sum(-1)
+
+
+def identify(
+    u: Values, y: Values, *, order: int | None = None, horizon: int | None = None
+) -> IdentifiedModel:
+    """Estimate a stable plant's response from records with time first, where u[t] first affects y[t + 1].
+
+    Args:
+        order: How many past inputs and outputs predict the next output. By default the data decide, up to 32.
+        horizon: The longest lag to keep. The response ends sooner if it sinks into its own error.
+    """
+    u, y = as_record(u, "u"), as_record(y, "y")
+    for name, record in (("u", u), ("y", y)):
+        if record.shape[1] > len(record):
+            raise ValueError(f"{name} has shape {record.shape}, but time must be first: it looks transposed")
+    if len(u) != len(y):
+        raise ValueError(f"u and y must have the same number of steps, but have {len(u)} and {len(y)}")
+    du, dy = u.shape[1], y.shape[1]
+    longest = MAX_STATES // du
+    horizon = min(longest, 1024) if horizon is None else as_count(horizon, "horizon", most=longest)
+    orders = _orders(u, y, None if order is None else as_count(order, "order", most=MAX_STATES // (4 * dy)))
+
+    # In units of each channel's spread, so that the cut does not depend on the user's units.
+    u_scale, y_scale = u.std(0), np.where(y.std(0) > 0, y.std(0), 1)
+    scaled = (u - u.mean(0)) / u_scale, (y - y.mean(0)) / y_scale
+    taps, last, error = map(np.asarray, in_float64(_fit, np.float64, *scaled, orders, horizon))
+    if last == 0:
+        raise ValueError("y shows no response to u above its noise: record more steps, or use larger inputs")
+    sizes = np.linalg.norm(taps, axis=(1, 2))
+    if (
+        last == horizon
+        and horizon >= 64
+        and sizes[-horizon // 4 :].sum() > 0.99 * sizes[: horizon // 4].sum()
+    ):
+        raise ValueError(
+            "the response of y to u does not decay, so the plant is unstable or integrates: stabilise it and "
+            "record the extra input as u, or use drc_ons_unknown with a stabilising nominal controller"
+        )
+    units = y_scale[:, None] / u_scale[None]
+    return IdentifiedModel(
+        as_array(taps[: last + 1] * units, "markov"), as_array(error * units.max(), "error")
+    )
+
+
+@compiled
+def _fit(u: Array, y: Array, orders: range, horizon: int) -> tuple[Array, Array, Array]:
+    dy, open_loop = y.shape[1], static_feedback(np.zeros((u.shape[1], y.shape[1])))
+    estimate = fit_loop(u, y, open_loop, orders, 2 * horizon)
+    taps, last = estimate.trusted(horizon, slice(dy))
+    return taps[:, :dy], last, estimate.error_up_to(last, slice(dy))
+
+
+def _orders(u: np.ndarray, y: np.ndarray, order: int | None) -> range:
+    """The model orders that the records are long and rich enough for."""
+    (steps, du), width = u.shape, u.shape[1] + y.shape[1]
+    per_lag, least = _ROWS_PER_COEFFICIENT * width + 1, order or _LEAST_ORDER
+    most = min(order or _ORDER, steps // per_lag)
+    if most < least:
+        raise ValueError(
+            f"u and y are too short: they have {steps} steps, but order {least} needs {least * per_lag}"
+        )
+    if steps * most * width > _MAX_ENTRIES:
+        raise ValueError(
+            f"u and y are too long: the limit at this order is {_MAX_ENTRIES // (most * width):,} steps"
+        )
+
+    def fresh(columns: np.ndarray) -> np.ndarray:
+        """Whether each column holds more than a trace of what the ones before it do not."""
+        centred = columns - columns.mean(0)
+        novel = abs(np.diag(np.linalg.qr(centred, mode="r")))
+        return novel > 1e-4 * np.linalg.norm(centred, axis=0) + 1e-12 * np.linalg.norm(columns, axis=0)
+
+    history = np.lib.stride_tricks.sliding_window_view(u, most, 0).mT.reshape(-1, most * du)
+    excited = int(np.cumprod(fresh(history)).sum()) // du
+    if excited < least:
+        raise ValueError(
+            f"u is poorly exciting: it supports a model of order {excited}, but order {least} is needed. Use inputs "
+            "that are independent of each other and hold many frequencies, such as white noise"
+        )
+    if not fresh(np.concatenate([y, u], 1))[-du:].all():
+        raise ValueError(
+            "u is poorly exciting: it is a fixed feedback of y, so add an independent signal to it"
+        )
+    return range(order or 1, excited + 1)

@@ -35,7 +35,14 @@ class LinearController(CompiledController):
     Cw: Float[Array, "dy ds"]
 
     def __init__(
-        self, A: Values, B: Values, C: Values, D: Values, *, Bu: Values | None = None, Cw: Values | None = None
+        self,
+        A: Values,
+        B: Values,
+        C: Values,
+        D: Values,
+        *,
+        Bu: Values | None = None,
+        Cw: Values | None = None,
     ) -> None:
         self.D = as_matrix(D, "D")
         (du, dy), ds = self.D.shape, int(as_array(A, "A").size ** 0.5)
@@ -45,7 +52,9 @@ class LinearController(CompiledController):
             if array.ndim < 2 and array.size == np.prod(shape) == max(shape):
                 array = array.reshape(shape)
             if array.shape != shape:
-                raise ValueError(f"the controller's {name} must have shape {shape}, but has shape {array.shape}")
+                raise ValueError(
+                    f"the controller's {name} must have shape {shape}, but has shape {array.shape}"
+                )
             return cast(array, self.D.dtype)
 
         self.A, self.B, self.C = block(A, "A", ds, ds), block(B, "B", ds, dy), block(C, "C", du, ds)
@@ -97,7 +106,10 @@ def disturbance_response(plant: LinearSystem, nominal: LinearController) -> Stat
     c, dtype = nominal, plant.dtype
     identity = jnp.eye(plant.dy, dtype=dtype)
     # Every path from x goes through y = Cx + e.
-    into_state, into_output = jnp.concatenate([plant.B @ c.D, c.B]), jnp.concatenate([identity, c.D, identity])
+    into_state, into_output = (
+        jnp.concatenate([plant.B @ c.D, c.B]),
+        jnp.concatenate([identity, c.D, identity]),
+    )
     from_s = jnp.concatenate([jnp.zeros_like(c.Cw), c.C, c.Cw])
     A = block_diag(plant.A, c.A) + jnp.concatenate(
         [into_state @ plant.C, jnp.concatenate([plant.B @ c.C, jnp.zeros_like(c.A)])], 1

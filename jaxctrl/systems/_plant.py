@@ -12,8 +12,18 @@ from jax.scipy.linalg import expm
 from jaxtyping import Array, Float
 
 from .._arrays import (
-    Values, as_array, as_callable, as_count, as_matrix, as_numpy, as_positive, as_vector, cast, compiled,
-    in_float64, known,
+    Values,
+    as_array,
+    as_callable,
+    as_count,
+    as_matrix,
+    as_numpy,
+    as_positive,
+    as_vector,
+    cast,
+    compiled,
+    in_float64,
+    known,
 )
 
 MAX_STATES = 2048
@@ -78,7 +88,9 @@ class LinearSystem(Plant):
         return cls(A, B, rates.C, x0=rates.x0)
 
     @classmethod
-    def from_statespace(cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None) -> "LinearSystem":
+    def from_statespace(
+        cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None
+    ) -> "LinearSystem":
         """Convert a python-control or SciPy state-space system. A continuous one needs `dt`."""
         if not all(hasattr(sys, name) for name in ("A", "B", "C", "D", "dt")):
             raise ValueError(
@@ -92,7 +104,9 @@ class LinearSystem(Plant):
             )
         if not sys.dt:
             if dt is None:
-                raise ValueError("sys is continuous in time: pass dt, the sample time, as in from_statespace(sys, dt=0.1)")
+                raise ValueError(
+                    "sys is continuous in time: pass dt, the sample time, as in from_statespace(sys, dt=0.1)"
+                )
             return cls.from_continuous(sys.A, sys.B, sys.C, dt=dt, x0=x0)
         if dt is not None and sys.dt is not True and not np.isclose(dt, sys.dt):
             raise ValueError(f"dt is {dt}, but sys is already sampled every {sys.dt}: leave dt out")
@@ -144,7 +158,9 @@ class NonlinearSystem(Plant):
             raise ValueError(f"x0 must be a vector, but has shape {self.x0.shape}")
         after = jax.eval_shape(lambda x: jnp.asarray(self.dynamics(x, jnp.zeros(self.du, x.dtype))), self.x0)
         if after.shape != self.x0.shape:
-            raise ValueError(f"dynamics must return the shape of x0, {self.x0.shape}, but returns {after.shape}")
+            raise ValueError(
+                f"dynamics must return the shape of x0, {self.x0.shape}, but returns {after.shape}"
+            )
         self.dy = jax.eval_shape(lambda x: jnp.asarray(self.output(x)), self.x0).size
 
     @classmethod
@@ -159,7 +175,9 @@ class NonlinearSystem(Plant):
         substeps: int = 1,
     ) -> "NonlinearSystem":
         """Sample dx/dt = derivative(x, u) by `substeps` fourth-order Runge-Kutta steps per `dt`."""
-        sampled = _RungeKutta(as_callable(derivative, "derivative"), as_positive(dt, "dt"), as_count(substeps, "substeps"))
+        sampled = _RungeKutta(
+            as_callable(derivative, "derivative"), as_positive(dt, "dt"), as_count(substeps, "substeps")
+        )
         return cls(sampled, output, x0=x0, inputs=inputs)
 
     def advance(self, x: State, u: Float[Array, " du"]) -> State:

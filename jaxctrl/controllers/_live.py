@@ -1,0 +1,138 @@
+"""A controller inside a loop that the library does not own."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._arrays import Values, as_key, as_limits, as_vector, expect, precise
+from .._controller import CompiledController
+from .._costs import Cost, check_cost
+from .._files import load_state, save_state
+from .._status import Fault, RunError, fault_if
+
+
+class Live:
+    """Holds a controller's state, and steps it on NumPy arrays: `u = act(y)`, apply u, then `update()`.
+
+    A call that raises leaves the state as it was. `input_limits` is (lower, upper), or a magnitude.
+    """
+
+    def __init__(
+        self, controller: CompiledController, cost: Cost, *, input_limits: Values | None = None, key: Any = 0
+    ) -> None:
+        expect(
+            controller, CompiledController, "controller", "one of jaxctrl's controllers, such as drc_ons(...)"
+        )
+        check_cost(cost)
+        self._controller, self._cost = controller, cost
+        self._dy, self._du, self._dtype = controller.signature
+        limits = as_limits(np.inf if input_limits is None else input_limits, self._du)
+        self._lower, self._upper = np.asarray(limits, self._dtype)
+        self.steps = 0
+        self._pending: tuple[np.ndarray, np.ndarray] | None = None  # The y and u of a step not yet finished.
+        self._packing = _Packing(controller.init(as_key(key)))
+        self._packed = self._packing.pack(self._packing.example)
+        # The configuration is compiled in and the state packed, since a call's cost is mostly per argument.
+        schedule = cost.schedule(*controller.signature)
+        examples = self._packed, np.zeros(self._dy, self._dtype), np.zeros(self._du, self._dtype)
+        self._act = jax.jit(precise(functools.partial(_act, controller, self._packing)))
+        self._update = jax.jit(precise(functools.partial(_update, controller, schedule, self._packing)))
+        jax.block_until_ready(
+            (self._act(*examples[:2]), self._update(*examples))
+        )  # So the first step is on time.
+
+    @property
+    def state(self) -> Any:
+        """The controller's state after the last `update`."""
+        return self._packing.unpack(self._packed)
+
+    def act(self, y: Values) -> Float[np.ndarray, " du"]:
+        """The input for this measurement, within the limits."""
+        if self._pending is not None:
+            raise RuntimeError("act was called twice: call update after applying each input")
+        y = as_vector(y, self._dy, "the measurement y", self._dtype)
+        u = np.asarray(self._act(self._packed, y))
+        if not np.isfinite(u).all():
+            raise RunError(Fault.DIVERGED, self.steps)
+        u = np.minimum(np.maximum(u, self._lower), self._upper)
+        self._pending = y, u
+        return u.copy()
+
+    def update(self, u_applied: Values | None = None) -> None:
+        """Learn from this step. Pass the input that the plant really received, if it was not the one returned.
+
+        If the step cannot be learned from, it is dropped with a `RunError`, and `act` may be called again.
+        """
+        if self._pending is None:
+            raise RuntimeError("update was called before act")
+        y, u = self._pending
+        u = u if u_applied is None else as_vector(u_applied, self._du, "u_applied", self._dtype)
+        self._controller.check(self._dy, self._du, self.steps + 1)
+        self._cost.check(self._dy, self.steps + 1)
+        packed, fault = self._update(self._packed, y, u)
+        self._pending = None
+        if fault := np.asarray(fault).item():
+            raise RunError(Fault(fault), self.steps)
+        self._packed, self.steps = packed, self.steps + 1
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state, at any point in a step. The file appears whole or not at all."""
+        save_state(path, self._stored())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Continue from a file that a `Live` with the same controller saved."""
+        stored = load_state(path, self._stored())
+        self._packed, self.steps = self._packing.pack(stored["state"]), int(stored["steps"])
+        self._pending = (np.asarray(stored["y"]), np.asarray(stored["u"])) if stored["pending"] else None
+
+    def _stored(self) -> dict[str, Any]:
+        y, u = self._pending or (np.zeros(self._dy, self._dtype), np.zeros(self._du, self._dtype))
+        return dict(
+            state=self.state,
+            steps=np.int32(self.steps),
+            pending=np.bool_(self._pending is not None),
+            y=y,
+            u=u,
+        )
+
+
+class _Packing:
+    """A pytree as one array per dtype."""
+
+    def __init__(self, example: Any) -> None:
+        self.example = example
+        self.leaves, self.structure = jax.tree.flatten(example)
+        self.dtypes = list(dict.fromkeys(leaf.dtype for leaf in self.leaves))
+
+    def pack(self, tree: Any) -> list[Array]:
+        leaves = jax.tree.leaves(tree)
+        return [
+            jnp.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype == dtype]) for dtype in self.dtypes
+        ]
+
+    def unpack(self, packed: list[Array]) -> Any:
+        leaves, used = [], [0] * len(packed)
+        for leaf in self.leaves:
+            group = self.dtypes.index(leaf.dtype)
+            leaves.append(packed[group][used[group] : used[group] + leaf.size].reshape(leaf.shape))
+            used[group] += leaf.size
+        return self.structure.unflatten(leaves)
+
+
+def _act(controller: CompiledController, packing: _Packing, packed: list[Array], y: Array) -> Array:
+    return controller._act(packing.unpack(packed), y)[0]
+
+
+def _update(
+    controller: CompiledController, cost: Any, packing: _Packing, packed: list[Array], y: Array, u: Array
+) -> Any:
+    state = packing.unpack(packed)
+    state, info = controller._update(state._replace(**controller._act(state, y)[1]), u, cost)
+    packed = packing.pack(state)
+    broken = jnp.isnan(packed[packing.dtypes.index(y.dtype)]).any() | ~jnp.isfinite(y @ y + u @ u)
+    return packed, jnp.where(info.fault > 0, info.fault, fault_if(broken, Fault.DIVERGED))

@@ -1,0 +1,133 @@
+"""Increasing sequences of quadratic norms x' N(G) x, where G sums the outer products of the gradients."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._arrays import as_callable
+from .._lanes import rarely
+from .._linalg import identity_like, symmetric_power
+from ..domains._metrics import Diagonal, Factor, Factored, Metric, add_diagonal, add_rows, check_dense, factor
+
+Vector = Float[Array, " d"]
+
+_ADVICE = 'use the "diagonal" geometry'
+
+
+class Geometry(eqx.Module):
+    """Keeps N(G) up to date, for gradients of length at most 1."""
+
+    @abc.abstractmethod
+    def init(self, like: Vector) -> Any:
+        """The state for G = 0."""
+
+    @abc.abstractmethod
+    def update(self, state: Any, gradient: Vector, shrink: Float[Array, ""]) -> Any:
+        """The state for shrink^2 (G + gradient gradient'). `shrink` is below 1 only when the scale rises."""
+
+    @abc.abstractmethod
+    def metric(self, state: Any) -> Metric: ...
+
+
+class _Static(Geometry):
+    """N = I."""
+
+    def init(self, like: Vector) -> Vector:
+        return jnp.ones_like(like)
+
+    def update(self, state: Vector, gradient: Vector, shrink: Array) -> Vector:
+        return state
+
+    def metric(self, state: Vector) -> Metric:
+        return Diagonal(state)
+
+
+class _Diagonal(Geometry):
+    """N = diag(sqrt(1 + G_ii))."""
+
+    def init(self, like: Vector) -> Vector:
+        return jnp.zeros_like(like)
+
+    def update(self, state: Vector, gradient: Vector, shrink: Array) -> Vector:
+        return shrink**2 * (state + gradient**2)
+
+    def metric(self, state: Vector) -> Metric:
+        return Diagonal(jnp.sqrt(1 + state))
+
+
+class _Full(Geometry):
+    """N = 2I + G, held as a square root of its inverse."""
+
+    def init(self, like: Vector) -> Factor:
+        check_dense(len(like), 'the "full" geometry', _ADVICE)
+        return jnp.eye(len(like), dtype=like.dtype) / 2**0.5
+
+    def update(self, state: Factor, gradient: Vector, shrink: Array) -> Factor:
+        V = add_rows(state, gradient[None])[0]
+        return rarely(
+            shrink < 1, lambda: add_diagonal(V, jnp.full(len(V), 2 * (1 - shrink**2)), shrink**2), V
+        )
+
+    def metric(self, state: Factor) -> Metric:
+        return Factored(state)
+
+
+class _FromSum(Geometry):
+    """A norm computed afresh from G in every round."""
+
+    @abc.abstractmethod
+    def norm_of(self, G: Float[Array, "d d"], rounds: Array) -> Metric: ...
+
+    def init(self, like: Vector) -> Any:
+        check_dense(len(like), "this geometry", _ADVICE)
+        G = jnp.zeros((len(like), len(like)), like.dtype)
+        return G, jnp.int32(0), self.norm_of(G, jnp.int32(0))
+
+    def update(self, state: Any, gradient: Vector, shrink: Array) -> Any:
+        G, rounds = shrink**2 * (state[0] + jnp.outer(gradient, gradient)), state[1] + 1
+        return G, rounds, self.norm_of(G, rounds)
+
+    def metric(self, state: Any) -> Metric:
+        return state[2]
+
+
+class _AdaGrad(_FromSum):
+    """N = (I + G)^(1/2)."""
+
+    def norm_of(self, G: Float[Array, "d d"], rounds: Array) -> Metric:
+        return Factored(symmetric_power(identity_like(G) + G, -0.25, 1.0))
+
+
+class QuadraticNorms(_FromSum):
+    """Your own norms: `function(G, t)` gives the matrix, or its diagonal, after t rounds.
+
+    It must be positive definite, and must not shrink in the semidefinite order as G and t grow.
+    """
+
+    function: Callable[[Array, Array], Array]
+
+    def __init__(self, function: Callable[[Array, Array], Array]) -> None:
+        self.function = as_callable(function, "function")
+
+    def norm_of(self, G: Float[Array, "d d"], rounds: Array) -> Metric:
+        norm = jnp.asarray(self.function(G, rounds), G.dtype)
+        if norm.shape not in (G.shape, G.shape[:1]):
+            raise ValueError(
+                f"function must return shape {G.shape} or {G.shape[:1]}, but returns {norm.shape}"
+            )
+        return Diagonal(norm) if norm.ndim == 1 else factor(norm)
+
+
+_NAMED = {"full": _Full(), "adagrad": _AdaGrad(), "diagonal": _Diagonal(), "static": _Static()}
+
+
+def as_geometry(geometry: str | Geometry) -> Geometry:
+    if isinstance(geometry, Geometry):
+        return geometry
+    if not isinstance(geometry, str) or geometry not in _NAMED:
+        raise ValueError(f"geometry must be one of {list(_NAMED)} or a QuadraticNorms, but is {geometry!r}")
+    return _NAMED[geometry]
