@@ -105,7 +105,8 @@ def as_optional_positive(value: Values | None, name: str) -> Float[Array, ""] | 
 def as_count(value: Any, name: str, *, least: int = 1, most: int = 2**31 - 1024) -> int:
     """A static size. Whole floats such as 1e6 are accepted."""
     try:
-        count = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+        whole: Any = int(value) if isinstance(value, float) and value.is_integer() else value
+        count = operator.index(whole)
     except TypeError:
         raise ValueError(f"{name} must be a whole number known before tracing, but is {value!r}") from None
     if isinstance(value, bool) or not least <= count <= most:
@@ -118,11 +119,7 @@ def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Any:
     array = as_array(value, name) if is_traced(value) else as_numpy(value, name)
     if array.shape != (size,) and not (size == 1 and array.ndim == 0):
         raise ValueError(f"{name} must have shape ({size},), but has shape {array.shape}")
-    if (
-        isinstance(array, np.ndarray)
-        and array.itemsize > np.dtype(dtype).itemsize
-        and abs(array).max() > 3e38
-    ):
+    if isinstance(array, np.ndarray) and array.itemsize > np.dtype(dtype).itemsize and abs(array).max() > 3e38:
         raise ValueError(f"{name} is too large for {np.dtype(dtype)}, at {abs(array).max():.3g}")
     return array.reshape(size).astype(dtype)
 

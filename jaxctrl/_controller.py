@@ -92,7 +92,5 @@ def _act(controller: CompiledController, state: Any, y: Array) -> tuple[Array, d
 
 @jax.jit
 @precise
-def _update(
-    controller: CompiledController, state: Any, u: Array, cost: Cost | Schedule
-) -> tuple[Any, StepInfo]:
+def _update(controller: CompiledController, state: Any, u: Array, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
     return controller._update(state, u, cost.schedule(*controller.signature))

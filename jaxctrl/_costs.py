@@ -109,9 +109,7 @@ class VaryingQuadratic(Cost):
     def __init__(self, Q: Values, R: Values, *, reference: Signal | Values | None = None) -> None:
         self.Q, self.R = as_weight(Q, "Q", timed=True), as_weight(R, "R", timed=True)
         if self.Q.ndim and self.R.ndim and len(self.Q) != len(self.R):
-            raise ValueError(
-                f"Q has {len(self.Q)} steps and R has {len(self.R)}; time is the first axis of both"
-            )
+            raise ValueError(f"Q has {len(self.Q)} steps and R has {len(self.R)}; time is the first axis of both")
         self.reference = _as_reference(reference)
 
     def check(self, dy: int, steps: int) -> None:
@@ -165,7 +163,7 @@ class ConvexCost(Cost):
     def _stages(self, dy: int, du: int) -> Stage:
         root = jnp.full(dy + du, jnp.sqrt(self.alpha if self.curved else self.beta))
         function = _Split(self.function, dy, self.time_varying)
-        return _constant(ConvexStage(function, root, jnp.zeros_like(root), self.alpha, self.beta))  # pyright: ignore
+        return _constant(ConvexStage(root, 0 * root, function, self.alpha, self.beta))  # pyright: ignore[reportArgumentType]
 
 
 class Huber(Cost):
@@ -179,9 +177,7 @@ class Huber(Cost):
     delta: Float[Array, ""]
     reference: Signal | None
 
-    def __init__(
-        self, Q: Values, R: Values, delta: Values = 1.0, *, reference: Signal | Values | None = None
-    ):
+    def __init__(self, Q: Values, R: Values, delta: Values = 1.0, *, reference: Signal | Values | None = None):
         self.Q, self.R = _as_diagonal(Q, "Q"), _as_diagonal(R, "R")
         self.delta, self.reference = as_positive(delta, "delta"), _as_reference(reference)
 
@@ -226,15 +222,11 @@ def as_weight(value: Values, name: str, *, timed: bool = False) -> Array:
     weight = as_array(value, name)
     rank = weight.ndim - timed
     if rank > 2 or weight.size == 0 or (rank == 2 and weight.shape[-1] != weight.shape[-2]):
-        raise ValueError(
-            f"{name} must be a scalar, a diagonal or a square matrix, but has shape {weight.shape}"
-        )
+        raise ValueError(f"{name} must be a scalar, a diagonal or a square matrix, but has shape {weight.shape}")
     if rank == 2:
         check_symmetric(weight, name, semidefinite=True)
     elif (values := known(weight)) is not None and (values < 0).any():
-        raise ValueError(
-            f"{name} must be positive semidefinite, but is indefinite, with entry {np.min(values):g}"
-        )
+        raise ValueError(f"{name} must be positive semidefinite, but is indefinite, with entry {np.min(values):g}")
     return weight
 
 
@@ -247,26 +239,19 @@ def expand_weight(weight: Array, size: int, name: str) -> Weight:
 def _quadratic_stages(Q: Array, R: Array, dy: int, du: int) -> Stage:
     def stage(Q: Array, R: Array) -> Stage:
         blocks = expand_weight(Q, dy, "Q"), expand_weight(R, du, "R")
-        roots = [
-            symmetric_power(2 * block, 0.5, 0.0) if block.ndim == 2 else safe_sqrt(2 * block)
-            for block in blocks
-        ]
+        roots = [symmetric_power(2 * block, 0.5, 0.0) if block.ndim == 2 else safe_sqrt(2 * block) for block in blocks]
         diagonal = Q.ndim < 2 and R.ndim < 2
         join = lambda parts: jnp.concatenate(parts) if diagonal else block_diag(*map(dense, parts))
-        return QuadraticStage(join(blocks), join(roots), jnp.zeros(dy + du, Q.dtype))
+        return QuadraticStage(join(roots), jnp.zeros(dy + du, Q.dtype), join(blocks))
 
     return jax.vmap(stage)(Q, R)
 
 
-def _separable_stages(
-    Q: Array, R: Array, dy: int, du: int, penalty: Callable[..., Array], *args: Array
-) -> Stage:
+def _separable_stages(Q: Array, R: Array, dy: int, du: int, penalty: Callable[..., Array], *args: Array) -> Stage:
     weight = jnp.concatenate([expand_weight(Q, dy, "Q"), expand_weight(R, du, "R")])
     alpha = jnp.zeros((), weight.dtype)
-    function = Partial(penalty, weight, *args)
-    return _constant(
-        ConvexStage(function, safe_sqrt(2 * weight), jnp.zeros_like(weight), alpha, 2 * weight.max())
-    )
+    function, root = Partial(penalty, weight, *args), safe_sqrt(2 * weight)
+    return _constant(ConvexStage(root, 0 * root, function, alpha, 2 * weight.max()))
 
 
 def _huber(weight: Array, delta: Array, t: Array, v: Array) -> Array:
@@ -285,9 +270,7 @@ class _Split(eqx.Module):
     def __call__(self, t: Array, v: Array) -> Array:
         value = jnp.asarray(self.function(v[: self.dy], v[self.dy :], *([t] if self.time_varying else [])))
         if value.size != 1:
-            raise ValueError(
-                f"a ConvexCost's function must return one number, but returns shape {value.shape}"
-            )
+            raise ValueError(f"a ConvexCost's function must return one number, but returns shape {value.shape}")
         return value.reshape(()).astype(v.dtype)
 
 
@@ -306,7 +289,5 @@ def _as_reference(reference: Signal | Values | None) -> Signal | None:
         values = as_array(reference, "reference")
         return Replay(values) if values.ndim == 2 else Constant(values)
     if reference.is_random or reference.is_adaptive:
-        raise ValueError(
-            "reference must be known in advance: draw a random one first and pass it as a Replay"
-        )
+        raise ValueError("reference must be known in advance: draw a random one first and pass it as a Replay")
     return reference

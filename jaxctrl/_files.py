@@ -16,7 +16,6 @@ from ._arrays import as_host, is_key
 T = TypeVar("T")
 
 ARRAYS_FORMAT = 1
-_VERSION_KEY = "jaxctrl_format"
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -38,14 +37,12 @@ def check_format(found: Any, supported: int, path: Any) -> None:
     if found is None:
         raise ValueError(f"{path} has no jaxctrl format version, so it is not this kind of file")
     if int(found) > supported:
-        raise ValueError(
-            f"{path} has format {found}, but this jaxctrl reads up to format {supported}: upgrade it"
-        )
+        raise ValueError(f"{path} has format {found}, but this jaxctrl reads up to format {supported}: upgrade it")
 
 
 def save_arrays(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
-    buffer, stamped = io.BytesIO(), arrays | {_VERSION_KEY: ARRAYS_FORMAT}
-    np.savez(buffer, **stamped)
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, jaxctrl_format=ARRAYS_FORMAT, **arrays)
     write_atomically(path, buffer.getvalue())
 
 
@@ -55,7 +52,7 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             arrays = dict(np.lib.npyio.NpzFile(file))
         except (zipfile.BadZipFile, ValueError, EOFError) as error:
             raise ValueError(f"{path} is damaged, or is not a file of arrays: {error}") from None
-    check_format(arrays.pop(_VERSION_KEY, None), ARRAYS_FORMAT, path)
+    check_format(arrays.pop("jaxctrl_format", None), ARRAYS_FORMAT, path)
     return arrays
 
 
@@ -69,16 +66,13 @@ def load_state(path: str | os.PathLike[str], like: T) -> T:
     stored, wanted = load_arrays(path), _named_leaves(like)
     for name in sorted(stored.keys() | wanted.keys()):
         found, needed = (
-            f"{part[name].dtype}{list(part[name].shape)}" if name in part else "absent"
-            for part in (stored, wanted)
+            f"{part[name].dtype}{list(part[name].shape)}" if name in part else "absent" for part in (stored, wanted)
         )
         if found != needed:
-            raise ValueError(
-                f"{path} holds another controller's state: its {name} is {found}, but should be {needed}"
-            )
+            raise ValueError(f"{path} holds another controller's state: its {name} is {found}, but should be {needed}")
     leaves, structure = jax.tree.flatten(like)
     restore = lambda name, leaf: (
-        jax.random.wrap_key_data(stored[name]) if is_key(leaf) else jnp.asarray(stored[name])
+        jax.random.wrap_key_data(jnp.asarray(stored[name])) if is_key(leaf) else jnp.asarray(stored[name])
     )
     return structure.unflatten(map(restore, wanted, leaves))
 

@@ -82,6 +82,4 @@ def when_batched(single: Callable[..., T], batch: Callable[..., T]) -> Callable[
 
 
 def _broadcast(size: int, batched: Any, tree: Any) -> Any:
-    return jax.tree.map(
-        lambda x, varies: x if varies else jnp.broadcast_to(x, (size, *x.shape)), tree, batched
-    )
+    return jax.tree.map(lambda x, varies: x if varies else jnp.broadcast_to(x, (size, *x.shape)), tree, batched)

@@ -75,9 +75,7 @@ def _invert_lower(lower: Square) -> Square:
     # OpenBLAS wakes its threads for a solve of 1024 entries or more, at a loss until it is far larger.
     size = len(lower)
     width = 1023 // size if on_cpu() and 32 <= size <= 64 else size
-    first = lax.linalg.triangular_solve(
-        lower, jnp.eye(size, width, dtype=lower.dtype), left_side=True, lower=True
-    )
+    first = lax.linalg.triangular_solve(lower, jnp.eye(size, width, dtype=lower.dtype), left_side=True, lower=True)
     if width == size:
         return first
     return jnp.concatenate([first, jnp.pad(_invert_lower(lower[width:, width:]), ((width, 0), (0, 0)))], 1)
@@ -90,9 +88,7 @@ lower_inverse = _inverse_with_rule(_invert_lower)
 @jax.custom_jvp
 def cholesky(matrix: Square) -> tuple[Square, Square]:
     """The lower factor of a positive definite matrix, and that factor's inverse. NaN if there is none."""
-    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(
-        matrix.T
-    )  # LAPACK's layout.
+    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(matrix.T)  # LAPACK's layout.
     return lower, lower_inverse(lower)
 
 

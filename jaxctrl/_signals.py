@@ -38,9 +38,7 @@ class Signal(eqx.Module):
 
     def __mul__(self, factor: Values) -> "Signal":
         factor = _per_channel(factor, "a signal's factor")
-        return Sum(
-            tuple((factor if gain is None else gain * factor, source) for gain, source in self.terms())
-        )
+        return Sum(tuple((factor if gain is None else gain * factor, source) for gain, source in self.terms()))
 
     def __neg__(self) -> "Signal":
         return self * -1.0
@@ -76,9 +74,7 @@ class Signal(eqx.Module):
             _check_channels(gain, f"{name}'s factor", size)
             source.check_source(name, size, steps)
 
-    def page(
-        self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]
-    ) -> Float[Array, "2 n size"]:
+    def page(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Float[Array, "2 n size"]:
         """For one page of times: the values, and the increments of a random walk to be added to them."""
         total = jnp.zeros((2, len(times), len(like)), like.dtype)
         for index, (gain, source) in enumerate(self.terms()):
@@ -96,9 +92,7 @@ class Signal(eqx.Module):
             if isinstance(source, Adversary):
                 value = jnp.asarray(source.policy(seen), like.dtype)
                 if value.shape != like.shape and (value.ndim or len(like) > 1):
-                    raise ValueError(
-                        f"an Adversary's policy must return shape {like.shape}, not {value.shape}"
-                    )
+                    raise ValueError(f"an Adversary's policy must return shape {like.shape}, not {value.shape}")
                 total += _scaled(gain, value)
         return total
 
@@ -145,9 +139,7 @@ class Gaussian(Source):
         self.std = as_positive(std, "std", or_zero=True, max_ndim=1)
 
     def values(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Array:
-        return _scaled(
-            self.std, jax.random.normal(key, (len(times), len(like)), jnp.float32).astype(like.dtype)
-        )
+        return _scaled(self.std, jax.random.normal(key, (len(times), len(like)), jnp.float32).astype(like.dtype))
 
     def draws_noise(self) -> bool:
         return True
@@ -155,6 +147,9 @@ class Gaussian(Source):
 
 class RandomWalk(Gaussian):
     """The running sum of normal steps of size `std`."""
+
+    def __init__(self, std: Values = 1.0) -> None:
+        super().__init__(std)
 
     def parts(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Array:
         return super().parts(key, times, like)[::-1]
@@ -173,7 +168,9 @@ class Constant(Source):
         return self.value
 
 
-class _Periodic(Source):
+class Sinusoid(Source):
+    """amplitude * sin(2 pi t / period + phase), with the period in steps and t from 0."""
+
     period: Float[Array, "*channels"]
     amplitude: Float[Array, "*channels"]
     phase: Float[Array, "*channels"]
@@ -190,16 +187,15 @@ class _Periodic(Source):
         within = jnp.fmod(high + jnp.fmod(low.astype(period.dtype), period), period)
         return within / period + self.phase.reshape(1, -1) / (2 * jnp.pi)
 
-
-class Sinusoid(_Periodic):
-    """amplitude * sin(2 pi t / period + phase), with the period in steps and t from 0."""
-
     def values(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Array:
         return _scaled(self.amplitude, jnp.sin(2 * jnp.pi * self.cycles(times)))
 
 
-class SquareWave(_Periodic):
+class SquareWave(Sinusoid):
     """+amplitude for the first half of each period and -amplitude for the second."""
+
+    def __init__(self, period: Values, amplitude: Values = 1.0, phase: Values = 0.0) -> None:
+        super().__init__(period, amplitude, phase)
 
     def values(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Array:
         return _scaled(self.amplitude, jnp.where(self.cycles(times) % 1 < 0.5, 1.0, -1.0))
@@ -245,9 +241,7 @@ class Mapped(Source):
 
     def check_source(self, name: str, size: int, steps: int) -> None:
         if len(self.matrix) != size:
-            raise ValueError(
-                f"{name} goes through a matrix of shape {self.matrix.shape}, but needs {size} rows"
-            )
+            raise ValueError(f"{name} goes through a matrix of shape {self.matrix.shape}, but needs {size} rows")
         self.inner.check(name, self.matrix.shape[1], steps)
 
 

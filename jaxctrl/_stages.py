@@ -28,6 +28,7 @@ class Stage(eqx.Module):
     """A convex function whose Hessian lies between W and `spread` * W, where W = root @ root."""
 
     root: eqx.AbstractVar[Weight]
+    target: eqx.AbstractVar[Vector]
 
     @abc.abstractmethod
     def __call__(self, v: Vector) -> Float[Array, ""]: ...
@@ -47,9 +48,9 @@ class Stage(eqx.Module):
 class QuadraticStage(Stage):
     """(v - target)' weight (v - target)."""
 
-    weight: Weight
     root: Weight
     target: Vector
+    weight: Weight
 
     def __call__(self, v: Vector) -> Float[Array, ""]:
         return jnp.sum((v - self.target) * weigh(self.weight, v - self.target))
@@ -68,9 +69,9 @@ class QuadraticStage(Stage):
 class ConvexStage(Stage):
     """function(v - target). Without strong convexity, `root` only sets the units of the signals."""
 
-    function: Callable[[Vector], Array]
     root: Vector
     target: Vector
+    function: Callable[[Vector], Array]
     alpha: Float[Array, ""]
     beta: Float[Array, ""]
 

@@ -29,9 +29,7 @@ EXPERIMENTS: dict[str, Callable[..., Report]] = {
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     name = options.named or options.experiment
-    sizes = {
-        size: getattr(options, size) for size in ("steps", "seeds") if getattr(options, size) is not None
-    }
+    sizes = {size: getattr(options, size) for size in ("steps", "seeds") if getattr(options, size) is not None}
     try:
         options.output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=options.output).close()
@@ -79,9 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="experiment",
         help="default: regret",
     )
-    run.add_argument(
-        "--experiment", dest="named", choices=EXPERIMENTS, metavar="NAME", help="the same, as a flag"
-    )
+    run.add_argument("--experiment", dest="named", choices=EXPERIMENTS, metavar="NAME", help="the same, as a flag")
     run.add_argument("--steps", type=_count, help="length of the longest run")
     run.add_argument("--seeds", type=_count, help="number of seeds")
     run.add_argument(

@@ -25,9 +25,7 @@ def input_disturbances(inputs, steps=5000, seed=0):
     """Disturbances that enter with the inputs: the first three are the standard ones."""
     noise = np.random.default_rng(seed).normal(size=(steps, inputs))
     temperature = pd.read_csv(DATA / "traces/greensboro_tmy3_hourly.csv")["Dry-bulb (C)"].to_numpy()
-    demand = pd.to_numeric(
-        pd.read_csv(DATA / "traces/ercot_demand_hourly.csv")["demand (MW)"], errors="coerce"
-    )
+    demand = pd.to_numeric(pd.read_csv(DATA / "traces/ercot_demand_hourly.csv")["demand (MW)"], errors="coerce")
     quake = pd.read_csv(DATA / "traces/el_centro_1940.csv")["acc (g)"].to_numpy()
     shapes = dict(
         sinusoid=np.sin(0.2 * np.arange(steps)),

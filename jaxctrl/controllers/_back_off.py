@@ -56,9 +56,7 @@ class Watch(NamedTuple):
 
     def _paused(self, trigger: Array) -> "Watch":
         pages = 1 + (1 << jnp.minimum(2 * self.strikes, 20).astype(jnp.int32))
-        return self._replace(
-            gain=jnp.zeros_like(trigger), trigger=trigger, alarms=self.alarms + 1, wait=pages
-        )
+        return self._replace(gain=jnp.zeros_like(trigger), trigger=trigger, alarms=self.alarms + 1, wait=pages)
 
     def _turned(self) -> "Watch":
         """The state at the start of the next page."""
@@ -73,11 +71,7 @@ class Watch(NamedTuple):
         gain = jnp.where(due, jnp.exp2(-jnp.floor(jnp.minimum(strikes, 40))), self.gain)
         wait = jnp.where(due, _PROBATION << jnp.minimum(self.alarms, 20), jnp.maximum(self.wait - 1, 0))
         measured = jnp.maximum(self.spent, self.ceiling)
-        peak, ceiling, average = select(
-            paused & due, (measured, measured, self.spent), (peak, ceiling, average)
-        )
+        peak, ceiling, average = select(paused & due, (measured, measured, self.spent), (peak, ceiling, average))
         zero = jnp.zeros((), dtype)
-        turned = Watch(
-            gain, zero, zero, peak, ceiling, average, self.trigger, strikes, age, self.alarms, wait
-        )
+        turned = Watch(gain, zero, zero, peak, ceiling, average, self.trigger, strikes, age, self.alarms, wait)
         return select(~paused & (age > 8) & (average > _CHRONIC * ceiling), turned._paused(average), turned)

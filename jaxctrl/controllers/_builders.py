@@ -8,7 +8,7 @@ import optax
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_count, as_matrix, as_positive, cast, compiled, expect, in_float64, known
-from .._costs import Cost, check_cost
+from .._costs import Cost, Schedule, check_cost
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import check_dense
 from ..domains._operator_norm import OperatorNormBall
@@ -45,9 +45,7 @@ def drc_ons(
     `weighted=False` is the paper's form. `options` are `drc`'s `domain`, `basis`, `bias` and `back_off`.
     """
     learner = SemiONS(step_size, regularizer, weighted=weighted, forgetting=forgetting)
-    return drc(
-        plant, cost, learner, nominal=nominal, memory=memory, horizon=horizon, radius=radius, **options
-    )
+    return drc(plant, cost, learner, nominal=nominal, memory=memory, horizon=horizon, radius=radius, **options)
 
 
 def drc(
@@ -95,9 +93,7 @@ def drc(
     truncated, reach, settling = in_float64(_survey, plant.dtype, plant, nominal, cost, horizon, weighted)
     if isinstance(learner, SemiONS):
         learner = learner.wary_of(settling)
-    guarded = (
-        isinstance(domain, Unconstrained) and learner.self_tuning if back_off is None else bool(back_off)
-    )
+    guarded = isinstance(domain, Unconstrained) and learner.self_tuning if back_off is None else bool(back_off)
     model = plant if truncated is None else truncated
     return cast(DRC(model, nominal, features, domain, learner, reach, guarded), plant.dtype)
 
@@ -127,9 +123,7 @@ def gpc(
     return drc(plant, cost, learner, nominal=predictor, **options)
 
 
-def make_features(
-    cost: Cost, memory: int, basis: Values | None = None, bias: Values | None = None
-) -> Features:
+def make_features(cost: Cost, memory: int, basis: Values | None = None, bias: Values | None = None) -> Features:
     check_cost(cost)
     if basis is not None:
         basis = as_matrix(basis, "basis")
@@ -167,7 +161,7 @@ def _flatness(cost: Cost, dy: int, du: int) -> Float[Array, ""]:
     return alpha / beta
 
 
-def reach_of(response: Response, cost: Cost, dy: int, weighted: bool) -> Float[Array, " du"]:
+def reach_of(response: Response, cost: Cost | Schedule, dy: int, weighted: bool) -> Float[Array, " du"]:
     """Each input's squared effect on the cost's curvature, or on [y; u] itself if not `weighted`."""
     du, dtype = response.direct.shape[1], response.direct.dtype
     roots = cost.schedule(dy, du, dtype).stages.root
@@ -177,9 +171,7 @@ def reach_of(response: Response, cost: Cost, dy: int, weighted: bool) -> Float[A
 
 
 @compiled
-def _survey(
-    plant: LinearSystem, nominal: LinearController, cost: Cost, horizon: int | None, weighted: bool
-) -> Any:
+def _survey(plant: LinearSystem, nominal: LinearController, cost: Cost, horizon: int | None, weighted: bool) -> Any:
     exact = input_response(plant, nominal)
     truncated = None if horizon is None else Markov(exact.markov(horizon))
     return (

@@ -176,9 +176,7 @@ class DRC(CompiledController):
             if self.learner is not None and state.regressors is not None:
                 regressors, filtered = paged.filtered(state.regressors, signals)
                 losses = self.losses(costs, natural, features, filtered)
-                path, learner, info, whole = self.learner.update_many(
-                    state.learner, state.params, losses, self.domain
-                )
+                path, learner, info, whole = self.learner.update_many(state.learner, state.params, losses, self.domain)
                 played, exact = jnp.concatenate([played, path[:-1]]), exact & whole
                 after = after._replace(params=path[-1], learner=learner, regressors=regressors)
             own, effect = paged.inputs(state.own, _play(played, features, state.watch))
@@ -208,17 +206,13 @@ class PagedLoop(eqx.Module):
         p = outputs.shape[1] - e.shape[1]
         return state, outputs[:, :p], self.features.signals(outputs[:, p:], times)
 
-    def filtered(
-        self, regressors: Regressors, signals: Float[Array, "page channels"]
-    ) -> tuple[Regressors, Array]:
+    def filtered(self, regressors: Regressors, signals: Float[Array, "page channels"]) -> tuple[Regressors, Array]:
         filtering, newest = self.inputs.each(regressors.filtering, signals)
         history, filtered = self.features.window(regressors.history, newest)
         return Regressors(filtering, history), filtered
 
 
-def _play(
-    params: Array, features: Float[Array, "n memory channels"], watch: Watch | None
-) -> Float[Array, "n du"]:
+def _play(params: Array, features: Float[Array, "n memory channels"], watch: Watch | None) -> Float[Array, "n du"]:
     extra = sum_taps((params * features[:, :, None]).reshape(len(features), params.shape[1], -1))
     extra = extra.reshape(len(features), *params.shape[2:]).sum(-1)
     return extra if watch is None else watch.gain * extra

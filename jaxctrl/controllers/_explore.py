@@ -88,9 +88,7 @@ class Explorer(CompiledController):
         dy, du, dtype = self.signature
         zero, response = jnp.zeros((), dtype), self.blank.response
         std = jnp.full(du, zero if self.exploration_std is None else self.exploration_std, dtype)
-        probe = Probe(
-            jnp.int32(0), std, zero, zero, jnp.zeros((self.exploration_steps, 2 * (dy + du)), dtype)
-        )
+        probe = Probe(jnp.int32(0), std, zero, zero, jnp.zeros((self.exploration_steps, 2 * (dy + du)), dtype))
         # Streams 0 and 1 are the task's.
         key = jax.random.fold_in(as_key(0 if key is None else key), 2)
         return ExplorerState(self.blank.init(), key, probe, Model(response.taps, zero, self.blank.reach))  # pyright: ignore
@@ -101,9 +99,7 @@ class Explorer(CompiledController):
             domain = OperatorNormBall(1 / jnp.maximum(model.error, 1e-12))
         assert isinstance(learner, SemiONS)
         learner = learner.wary_of(jnp.full((), 16, model.error.dtype))
-        return dataclasses.replace(
-            self.blank, model=response, reach=model.reach, domain=domain, learner=learner
-        )
+        return dataclasses.replace(self.blank, model=response, reach=model.reach, domain=domain, learner=learner)
 
     def _act(self, state: ExplorerState, y: Array) -> tuple[Array, dict[str, Any]]:
         u, changes = self._committed(state.model)._act(state.inner, y)
@@ -166,14 +162,10 @@ def _resized(probe: Probe, cost: Stage, v: Array, du: int) -> Probe:
     weights = jnp.sum(dense(cost.root) ** 2, 0) / 2
     # An input that costs nothing is sized as if it had the units of the output.
     weights = jnp.where(weights[-du:] > 0, weights[-du:], weights.max())
-    faint = safe_sqrt(divide(usual / (_BLOCK * du), weights)) * jnp.exp2(
-        (blocks - _RAMP_BLOCKS).astype(v.dtype)
-    )
+    faint = safe_sqrt(divide(usual / (_BLOCK * du), weights)) * jnp.exp2((blocks - _RAMP_BLOCKS).astype(v.dtype))
     steered = probe.std * jnp.clip(divide(2 * usual, spent), 0.25, 2)
     std = jnp.where((blocks <= _QUIET_BLOCKS) & ((blocks == 1) | (spent < 8 * probe.usual)), faint, steered)
-    std, spent, usual = select(
-        probe.clock % _BLOCK == 0, (std, 0 * spent, usual), (probe.std, spent, probe.usual)
-    )
+    std, spent, usual = select(probe.clock % _BLOCK == 0, (std, 0 * spent, usual), (probe.std, spent, probe.usual))
     return Probe(jnp.where((spent == 0) & (usual == 0), 0, probe.clock), std, spent, usual, probe.record)
 
 
@@ -217,9 +209,7 @@ def drc_ons_unknown(
     domain.check(shape)
     learner = SemiONS(step_size, regularizer, weighted=weighted)
     check_learner(learner, cost, math.prod(shape), dy, du)
-    std = as_optional_positive(
-        1.0 if paper and exploration_std is None else exploration_std, "exploration_std"
-    )
+    std = as_optional_positive(1.0 if paper and exploration_std is None else exploration_std, "exploration_std")
     horizon = (math.ceil(3 * math.log(steps + 1)) if paper else _HORIZON) if horizon is None else horizon
     horizon = as_count(horizon, "horizon", most=4096)
 

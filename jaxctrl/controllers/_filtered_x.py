@@ -72,9 +72,7 @@ class FilteredXLMS(CompiledController):
         return FilteredXState(taps, taps, taps, zeros(self.model.dx, 2), zeros(), zeros(self.model.dy))
 
     def _references(self, state: FilteredXState, y: Array) -> Float[Array, " taps"]:
-        return jnp.append(
-            y[self.reference] - self.model.C[self.reference] @ state.paths[:, 0], state.references[:-1]
-        )
+        return jnp.append(y[self.reference] - self.model.C[self.reference] @ state.paths[:, 0], state.references[:-1])
 
     def _act(self, state: FilteredXState, y: Array) -> tuple[Array, dict[str, Any]]:
         return (state.weights @ self._references(state, y))[None], {"y": y}

@@ -25,9 +25,7 @@ class Live:
     def __init__(
         self, controller: CompiledController, cost: Cost, *, input_limits: Values | None = None, key: Any = 0
     ) -> None:
-        expect(
-            controller, CompiledController, "controller", "one of jaxctrl's controllers, such as drc_ons(...)"
-        )
+        expect(controller, CompiledController, "controller", "one of jaxctrl's controllers, such as drc_ons(...)")
         check_cost(cost)
         self._controller, self._cost = controller, cost
         self._dy, self._du, self._dtype = controller.signature
@@ -42,9 +40,7 @@ class Live:
         examples = self._packed, np.zeros(self._dy, self._dtype), np.zeros(self._du, self._dtype)
         self._act = jax.jit(precise(functools.partial(_act, controller, self._packing)))
         self._update = jax.jit(precise(functools.partial(_update, controller, schedule, self._packing)))
-        jax.block_until_ready(
-            (self._act(*examples[:2]), self._update(*examples))
-        )  # So the first step is on time.
+        jax.block_until_ready((self._act(*examples[:2]), self._update(*examples)))  # So the first step is on time.
 
     @property
     def state(self) -> Any:
@@ -111,9 +107,7 @@ class _Packing:
 
     def pack(self, tree: Any) -> list[Array]:
         leaves = jax.tree.leaves(tree)
-        return [
-            jnp.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype == dtype]) for dtype in self.dtypes
-        ]
+        return [jnp.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype == dtype]) for dtype in self.dtypes]
 
     def unpack(self, packed: list[Array]) -> Any:
         leaves, used = [], [0] * len(packed)

@@ -74,10 +74,7 @@ class Domain(eqx.Module):
         def solve() -> Projection:
             if metric is None:
                 result = _clip(self, point)
-            elif (
-                not isinstance(metric, Diagonal)
-                or (result := self.nearest_diagonal(point, metric.weights)) is None
-            ):
+            elif not isinstance(metric, Diagonal) or (result := self.nearest_diagonal(point, metric.weights)) is None:
                 warm = jnp.zeros(point.size, point.dtype) if hint is None else lax.stop_gradient(hint)
                 return Projection(*project_weighted(self, metric.factored(), point, warm))
             return Projection(result, ProjectionReport.exact(point, result, metric))
@@ -132,9 +129,7 @@ def _as_metric(value: Values, size: int) -> Any:
     # A NumPy metric keeps its float64 digits: rounding an ill-conditioned one would move the answer.
     metric: Any = as_array(value, "metric") if is_traced(value) else as_numpy(value, "metric")
     if metric.shape not in ((size,), (size, size)):
-        raise ValueError(
-            f"metric must have shape ({size}, {size}) or ({size},), but has shape {metric.shape}"
-        )
+        raise ValueError(f"metric must have shape ({size}, {size}) or ({size},), but has shape {metric.shape}")
     if metric.ndim == 2:
         check_dense(size, "metric", "pass its diagonal")
         check_symmetric(metric, "metric", semidefinite=True)

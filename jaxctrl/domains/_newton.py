@@ -40,9 +40,7 @@ class ProjectionReport(NamedTuple):
         moved = (point - projection).ravel()
         multiplier = moved if metric is None else metric.weights * moved
         certificate = jnp.zeros((), point.dtype)
-        return ProjectionReport(
-            jnp.bool_(True), (abs(moved) > 0).any(), jnp.int32(0), certificate, multiplier
-        )
+        return ProjectionReport(jnp.bool_(True), (abs(moved) > 0).any(), jnp.int32(0), certificate, multiplier)
 
 
 class Jacobian(NamedTuple):
@@ -151,11 +149,9 @@ def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tu
 
     def attempt(last: _Attempt) -> _Attempt:
         first, exact = last.number == 0, last.ridge == 0
-        factors = lax.cond(exact, lambda _: (S, V), regularised, last.ridge)
+        S_now, V_now = lax.cond(exact, lambda _: (S, V), regularised, last.ridge)
         limit = jnp.where(first, _FIRST_STEPS, _RESCUE_STEPS)
-        found, steps = _newton(
-            domain, *factors, point, last.p, last.y, jnp.where(exact, tolerance, 1e-2), limit
-        )
+        found, steps = _newton(domain, S_now, V_now, point, last.p, last.y, jnp.where(exact, tolerance, 1e-2), limit)
         best = select(first | (exact & (found.converged | (found.error < last.best.error))), found, last.best)
         ridge = jnp.where(first, jnp.sum(S * S) / 100, last.ridge / 10)
         ridge = jnp.where(ridge * jnp.sum(V * V) > 1, ridge, 0)
@@ -171,15 +167,11 @@ def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tu
     # Far enough outside, round-off in x swamps the set itself.
     x = p + y / _balance(norm(S) / norm(V), p, y)
     swamped = jnp.finfo(dtype).eps * norm(x) > 1e-2 * domain.diameter(point.shape).astype(dtype)
-    return p.reshape(point.shape), ProjectionReport(
-        converged & ~swamped, jnp.bool_(True), end.steps, error, y
-    )
+    return p.reshape(point.shape), ProjectionReport(converged & ~swamped, jnp.bool_(True), end.steps, error, y)
 
 
 @jax.custom_jvp
-def project_weighted(
-    domain: "Domain", metric: Factored, point: Array, hint: Vector
-) -> tuple[Array, ProjectionReport]:
+def project_weighted(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tuple[Array, ProjectionReport]:
     outside = (domain.clip(point)[0] != point).any() & jnp.isfinite(point).all()
     inside = point, ProjectionReport.exact(point, point)
     return only_where(outside, _solve, inside, domain, metric, point, jnp.where(outside, hint, 0))

@@ -38,9 +38,7 @@ class OperatorNormBall(Domain):
 
     def check(self, shape: tuple[int, ...]) -> None:
         if len(shape) != 3 or 0 in shape:
-            raise ValueError(
-                f"an OperatorNormBall holds arrays of shape (memory, inputs, outputs), not {shape}"
-            )
+            raise ValueError(f"an OperatorNormBall holds arrays of shape (memory, inputs, outputs), not {shape}")
 
     def inradius(self, shape: tuple[int, ...]) -> Array | float:
         return self.radius / shape[0] ** 0.5
@@ -77,9 +75,7 @@ class OperatorNormBall(Domain):
         odd = jnp.where(cut_a | cut_b, divide(pa + pb, sa + sb), 1)
 
         # dyads[i, a, b] is u_a v_b' of block i, flattened in the filter's own layout.
-        dyads = _wide(U.mT[:, :, None, :, None] * right[:, None, :, None, :], template).reshape(
-            memory, r, r, -1
-        )
+        dyads = _wide(U.mT[:, :, None, :, None] * right[:, None, :, None, :], template).reshape(memory, r, r, -1)
         mixed = ((even + odd) / 2 - kept[:, :, None])[..., None] * dyads
         mixed += ((even - odd) / 2)[..., None] * dyads.swapaxes(1, 2)
         left = jnp.sum(U[:, :, None] * (U * kept[:, None])[:, None], -1)
@@ -91,16 +87,11 @@ class OperatorNormBall(Domain):
         blocks += shares[:, None, None] * normals[:, :, None] * normals[:, None]
         blocks = jnp.where(level[:, None, None] > 0, blocks, 0)
         normal = divide(normals * shares[:, None], jnp.sqrt(shares.sum())).ravel()
-        return Jacobian(
-            jnp.where(active, blocks, jnp.eye(r * c, dtype=dtype)[None]), jnp.where(active, normal, 0)
-        )
+        return Jacobian(jnp.where(active, blocks, jnp.eye(r * c, dtype=dtype)[None]), jnp.where(active, normal, 0))
 
     def drift(self, clipped: Any, change: Any) -> Float[Array, " d"]:
         normals, shares = _normals(clipped)
-        return (
-            jnp.where(clipped.active, divide(normals * shares[:, None], shares.sum()), 0).ravel()
-            * change.radius
-        )
+        return jnp.where(clipped.active, divide(normals * shares[:, None], shares.sum()), 0).ravel() * change.radius
 
     def support(self, direction: Filter) -> Float[Array, ""]:
         return self.radius * singular_values(direction).sum(-1).max()
@@ -131,9 +122,7 @@ def _normals(clipped: _Clipped) -> tuple[Float[Array, "memory k"], Float[Array, 
     """Each block's sum of clipped dyads, and one over their number (zero for a block that vanished)."""
     cut = clipped.cut.astype(clipped.s.dtype)
     normals = jnp.sum(clipped.U[..., None] * (cut[..., None] * clipped.right)[:, None], 2)
-    return _wide(normals, clipped.template).reshape(len(cut), -1), jnp.where(
-        clipped.level > 0, 1 / cut.sum(-1), 0
-    )
+    return _wide(normals, clipped.template).reshape(len(cut), -1), jnp.where(clipped.level > 0, 1 / cut.sum(-1), 0)
 
 
 def _water_levels(s: Float[Array, "memory r"], radius: Array) -> tuple[Array, Array, Array]:

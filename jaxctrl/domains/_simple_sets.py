@@ -76,9 +76,7 @@ class Box(Domain):
     def check(self, shape: tuple[int, ...]) -> None:
         for bound in (self.lower, self.upper):
             if bound.shape not in ((), shape):
-                raise ValueError(
-                    f"the Box's bounds have shape {bound.shape}, but its points have shape {shape}"
-                )
+                raise ValueError(f"the Box's bounds have shape {bound.shape}, but its points have shape {shape}")
 
     def may_exclude(self, point: Point) -> Bool[Array, ""]:
         return ((point < self.lower) | (point > self.upper)).any()

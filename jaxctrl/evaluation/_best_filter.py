@@ -33,7 +33,7 @@ class Problem(NamedTuple):
 def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool) -> Expansion:
     """One pass over the run, in constant memory."""
     task, family, key, horizon = problem
-    plant: Any = task.plant
+    plant = task.plant
     paged, cost = PagedLoop(family, plant), task.cost.schedule(plant.dy, plant.du, plant.dtype)
 
     def page(carry: Any, inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
@@ -50,16 +50,14 @@ def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool
 
     def chapter(carry: Any, first_page: Array) -> tuple[Any, None]:
         state, regressors, levels, total = carry
-        *inputs, levels = task.draw(key, first_page, pages, levels)
+        times, w, e, levels = task.draw(key, first_page, pages, levels)
         # Summing in two levels keeps long float32 runs accurate.
-        state, regressors, part = lax.scan(page, (state, regressors, zero), tuple(inputs))[0]
+        state, regressors, part = lax.scan(page, (state, regressors, zero), (times, w, e))[0]
         return (state, regressors, (levels[0][-1], levels[1][-1]), jax.tree.map(jnp.add, total, part)), None
 
     joint = jnp.concatenate([plant.x0, family.nominal.init().s])
     start = joint, family.rested_regressors(), task.rested_levels(), zero
-    return lax.scan(jax.checkpoint(chapter), start, jnp.arange(0, math.ceil(steps / PAGE), pages, jnp.int32))[
-        0
-    ][3]
+    return lax.scan(jax.checkpoint(chapter), start, jnp.arange(0, math.ceil(steps / PAGE), pages, jnp.int32))[0][3]
 
 
 def _search(problem: Problem, steps: int) -> tuple[Filter, Float[Array, ""], Factored]:

@@ -64,13 +64,11 @@ class Clairvoyant(CompiledController):
 def clairvoyant(task: Task, *, steps: int) -> Clairvoyant:
     """The controller that knows the task's disturbances in advance. No controller costs less over `steps`."""
     expect(task, Task, "task", "a Task")
-    plant: Any = task.plant
+    plant = task.plant
     check_design(plant, task.cost)
     expect(task.cost, Quadratic | VaryingQuadratic, "the task's cost", "quadratic")
     if task.is_adaptive or task.input_limits is not None:
-        raise ValueError(
-            "task must have no input limits and no Adversary: give a run's w and e as Replay signals"
-        )
+        raise ValueError("task must have no input limits and no Adversary: give a run's w and e as Replay signals")
     steps = as_count(steps, "steps", most=_MAX_ENTRIES // ((plant.dx + 1) * (plant.du + 2)))
     task.check(steps)
     return Clairvoyant(task, lqg(plant, task.cost), steps)
@@ -78,7 +76,7 @@ def clairvoyant(task: Task, *, steps: int) -> Clairvoyant:
 
 @compiled
 def _plan(task: Task, key: Array, steps: int) -> Float[Array, "steps p"]:
-    plant: Any = task.plant
+    plant = task.plant
     A, B, C, dy = plant.A, plant.B, plant.C, plant.dy
     cost = task.cost.schedule(dy, plant.du, plant.dtype)
     drawn = task.draw(key, jnp.int32(0), math.ceil(steps / PAGE), task.rested_levels())[:3]

@@ -70,22 +70,16 @@ def family_of(task: Task, controller: Any) -> DRC:
     expect(task, Task, "task", "a Task")
     plant = task.plant
     if not isinstance(plant, LinearSystem):
-        raise ValueError(
-            "the best filter in hindsight needs a linear plant: pass regret=False, or compare costs"
-        )
+        raise ValueError("the best filter in hindsight needs a linear plant: pass regret=False, or compare costs")
     if not hasattr(controller, "family"):
         raise ValueError(
             f"controller must be a DRC controller, to define the filters, not a {type(controller).__name__}"
         )
     family = cast(controller, plant.dtype).family(plant)
     check_stabilises(plant, family.nominal)
-    check_dense(
-        int(np.prod(family.shape)), "the best filter in hindsight", "lower memory, or pass regret=False"
-    )
+    check_dense(int(np.prod(family.shape)), "the best filter in hindsight", "lower memory, or pass regret=False")
     if isinstance(family.domain, Unconstrained) and not task.cost.strongly_convex:
-        raise ValueError(
-            "the cost is not strongly convex, so certifying the best filter needs a radius: set one"
-        )
+        raise ValueError("the cost is not strongly convex, so certifying the best filter needs a radius: set one")
     return family
 
 
@@ -93,9 +87,7 @@ def replay(task: Task, run: Rollout) -> Task:
     """The task with the run's own disturbances, and no input limits."""
     expect(run, Rollout, "run", "a Rollout from simulate")
     if run.w is None or run.e is None or run.every > 1 or run.resumed:
-        raise ValueError(
-            "run must hold w and e at every step from the start: simulate it with the default save"
-        )
+        raise ValueError("run must hold w and e at every step from the start: simulate it with the default save")
     run.status.throw()
     return Task(task.plant, task.cost, Replay(run.w), Replay(run.e))
 
@@ -113,9 +105,7 @@ def _regrets(problem: Problem, cost: Float[Array, " steps"]) -> Float[Array, " h
 
     def at(horizon: Array) -> Array:
         best = problem.family.frozen(best_filter(problem._replace(horizon=horizon), steps)[0])
-        saved = advance(task, best, rested(task, best, problem.key), horizon, Plan(steps, exact_model=True))[
-            1
-        ]
+        saved = advance(task, best, rested(task, best, problem.key), horizon, Plan(steps, exact_model=True))[1]
         return jnp.where(jnp.arange(steps) < horizon, cost - saved["cost"], 0).sum()
 
     return lax.map(at, problem.horizon)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._arrays import cast, is_traced, select
 from .._controller import Controller
 from .._lanes import any_lane
 from .._signals import PAGE, Seen
+from .._stages import weigh
 from .._status import Fault, Status, StepInfo, fault_if
 from ..systems._plant import LinearSystem
 from ._task import Levels, Task
@@ -22,6 +23,7 @@ SUMMED = ("cost", "projected")
 
 _CHAPTER = 16  # Pages whose noise is drawn together.
 _RUNAWAY = 1e10
+_BLUR = 1e-4  # The share of the cost that round-off in y may reach.
 
 
 class LoopState(NamedTuple):
@@ -34,6 +36,7 @@ class LoopState(NamedTuple):
     v: Float[Array, " p"]  # The last [y; u].
     levels: Levels  # The random walks at the start of the current page.
     scale: Float[Array, ""]  # The largest disturbance so far, in the units of y.
+    spent: Float[Array, ""]  # The total cost, roughly.
     status: Status
 
 
@@ -52,7 +55,7 @@ def rested(task: Task, controller: Controller, key: Array) -> LoopState:
     plant = task.plant
     v, scale = jnp.zeros(plant.dy + plant.du, plant.dtype), abs(plant.observe(plant.x0)).max()
     state = cast(controller, plant.dtype).init(key)
-    return LoopState(jnp.int32(0), key, plant.x0, state, v, task.rested_levels(), scale, Status.fine())
+    return LoopState(jnp.int32(0), key, plant.x0, state, v, task.rested_levels(), scale, 0 * scale, Status.fine())
 
 
 def advance(
@@ -70,34 +73,26 @@ def advance(
 
     def chapter(state: LoopState, begin: Array) -> tuple[LoopState, dict[str, Array]]:
         end = jnp.minimum(begin + length, stop)
-        times, w, e, levels = task.draw(
-            state.key, begin // PAGE, length // PAGE + (not plan.aligned), state.levels
-        )
+        times, w, e, levels = task.draw(state.key, begin // PAGE, length // PAGE + (not plan.aligned), state.levels)
         active = (times >= begin) & (times < end)
         # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
         inner = state.x, state.controller, state.v, state.status.ok
-        (x, controller, v, _), (vs, w, e, info) = lax.scan(
-            jax.checkpoint(loop.page), inner, (times, w, e, active)
-        )
+        (x, controller, v, _), (vs, w, e, info) = lax.scan(jax.checkpoint(loop.page), inner, (times, w, e, active))
         times, vs, w, e, info, active = jax.tree.map(
             lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (times, vs, w, e, info, active)
         )
-        scale, status, signals = loop.review(state, times, vs, w, e, info, active)
+        scale, spent, status, signals = loop.review(state, x, times, vs, w, e, info, active)
         whole = jnp.maximum(end, begin) // PAGE - begin // PAGE
         levels = select(whole > 0, jax.tree.map(lambda level: level[whole - 1], levels), state.levels)
-        saved = {
-            name: _thin(name, signals[name], begin, end, length, grain, plan.aligned) for name in plan.save
-        }
-        return LoopState(jnp.maximum(end, state.t), state.key, x, controller, v, levels, scale, status), saved
+        saved = {name: _thin(name, signals[name], begin, end, length, grain, plan.aligned) for name in plan.save}
+        return LoopState(jnp.maximum(end, state.t), state.key, x, controller, v, levels, scale, spent, status), saved
 
     begins = state.t + length * jnp.arange(chapters, dtype=jnp.int32)
     state, saved = lax.scan(chapter if chapters <= 16 else jax.checkpoint(chapter), state, begins)
     return state, {name: _gather(name, values, plan, grain) for name, values in saved.items()}
 
 
-def _thin(
-    name: str, values: Array, begin: Array, end: Array, length: int, grain: int, aligned: bool
-) -> Array:
+def _thin(name: str, values: Array, begin: Array, end: Array, length: int, grain: int, aligned: bool) -> Array:
     if not aligned:
         values = lax.dynamic_slice_in_dim(values, begin % PAGE, length)
     if grain == 1:
@@ -113,9 +108,7 @@ def _gather(name: str, values: Array, plan: Plan, grain: int) -> Array:
     if group == 1:
         return values
     if name in SUMMED:
-        return (
-            jnp.pad(values, (0, count * group - len(values))).reshape(count, group).sum(1, dtype=values.dtype)
-        )
+        return jnp.pad(values, (0, count * group - len(values))).reshape(count, group).sum(1, dtype=values.dtype)
     return values[jnp.minimum(group * jnp.arange(1, count + 1), len(values)) - 1]
 
 
@@ -177,33 +170,29 @@ class _Loop:
         return (*carry, alive & jnp.isfinite(carry[2]).all()), outputs
 
     def review(
-        self,
-        state: LoopState,
-        times: Array,
-        v: Array,
-        w: Array,
-        e: Array,
-        info: StepInfo,
-        active: Bool[Array, " n"],
-    ) -> tuple[Array, Status, dict[str, Array]]:
+        self, state: LoopState, x: Array, times: Array, v: Array, w: Array, e: Array, info: StepInfo, active: Array
+    ) -> tuple[Array, Array, Status, dict[str, Array]]:
         """Costs and faults of finished steps. From a fault on the cost is NaN, so that it cannot pass as fine."""
         plant, cost = self.task.plant, self.cost.evaluate(times, v)
-        gain = abs(plant.C).max() if hasattr(plant, "C") else 1  # pyright: ignore[reportAttributeAccessIssue]
-        causes = [
-            gain * abs(w).max(),
-            abs(e).max(),
-            gain * abs(plant.x0).max(),
-            abs(self.cost.over(times).target).max(),
-        ]  # pyright: ignore
+        C = abs(plant.C) if isinstance(plant, LinearSystem) else jnp.eye(plant.dy, plant.dx, dtype=x.dtype)
+        gain, targets = C.max(), self.cost.over(times).target
+        causes = [gain * abs(w).max(), abs(e).max(), gain * abs(plant.x0).max(), abs(targets).max()]
         scale = lax.stop_gradient(jnp.fmax(state.scale, jnp.stack(causes).max()))
         bound = jnp.where(scale > 0, _RUNAWAY * scale, jnp.inf)
         sound = jnp.isfinite(cost) & (abs(v[:, : plant.dy]) <= bound).all(1)
         faults = jnp.where(info.fault > 0, info.fault, fault_if(~sound, Fault.DIVERGED))
         status = state.status.record(jnp.where(active, faults, 0), times)
+        spent = lax.stop_gradient(state.spent + jnp.where(active, cost, 0).sum())
+        if isinstance(plant, LinearSystem) and x.dtype == jnp.float32:
+            # An output that is the small difference of large states is lost in their round-off.
+            stage, blur = self.cost.at(state.t), jnp.pad(jnp.finfo(x.dtype).eps * C @ abs(x), (0, plant.du))
+            blurred = active.sum(dtype=x.dtype) * jnp.sum(weigh(stage.root, blur) ** 2) > _BLUR * spent
+            status = status.record(fault_if(blurred & (spent > 0), Fault.NEEDS_FLOAT64)[None], state.t[None])
         cost = jnp.where(active, jnp.where(status.ok | (times < status.step), cost, jnp.nan), 0)
         projected = (info.projected & active).astype(jnp.int32)
         return (
             scale,
+            spent,
             status,
             dict(cost=cost, y=v[:, : plant.dy], u=v[:, plant.dy :], w=w, e=e, projected=projected),
         )

@@ -21,7 +21,7 @@ class Task(eqx.Module):
     `input_limits` is (lower, upper), or one number for both signs: the actuator clips u to it.
     """
 
-    plant: Plant
+    plant: Any  # A LinearSystem or a NonlinearSystem.
     cost: Cost
     process: Signal
     sensor: Signal

@@ -41,9 +41,7 @@ def semi_ons_theorem(problem: AffineMemory, domain: Domain, *, model_error: Valu
         steps, math.prod(shape), diameter, context, np.linalg.norm(offsets, axis=1).max(), context * diameter
     )
     response = np.asarray(problem.response)
-    return _theorem(
-        response, len(response) - 1, _curvature(problem.cost, offsets.shape[1], 0), sizes, model_error
-    )
+    return _theorem(response, len(response) - 1, _curvature(problem.cost, offsets.shape[1], 0), sizes, model_error)
 
 
 def drc_ons_theorem(
@@ -128,9 +126,5 @@ def _theorem(
         invertibility_modulus(response),
     )
     start = 3 * alpha * h * (sizes.diameter * gain * sizes.context) ** 2
-    growth = (
-        3 * sizes.dimension * (h * lipschitz) ** 2 * gain / (alpha * math.sqrt(kappa)) if kappa else math.inf
-    )
-    return Theorem(
-        1 / alpha, 6 * h * (sizes.context * gain) ** 2, h, start + growth * math.log(1 + sizes.steps)
-    )
+    growth = 3 * sizes.dimension * (h * lipschitz) ** 2 * gain / (alpha * math.sqrt(kappa)) if kappa else math.inf
+    return Theorem(1 / alpha, 6 * h * (sizes.context * gain) ** 2, h, start + growth * math.log(1 + sizes.steps))

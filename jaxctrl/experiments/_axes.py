@@ -32,9 +32,7 @@ class Axis:
             or getattr(values, "ndim", 1) == 0
             or not len(values)
         ):
-            raise ValueError(
-                f"the axis {name} must be a non-empty list, range, array or dict, but is {values!r}"
-            )
+            raise ValueError(f"the axis {name} must be a non-empty list, range, array or dict, but is {values!r}")
         self.values = values if isinstance(values, jax.Array) else list(values)
         numeric = lambda value: isinstance(value, int | float | np.number) and not isinstance(value, bool)
         if isinstance(values, jax.Array):
@@ -78,9 +76,7 @@ class Axis:
             ]
         alike: dict[Any, list[tuple[int, Any, Any]]] = {}
         for position, value in enumerate(self.values if self.numbers is None else self.numbers.tolist()):
-            value = jax.tree.map(
-                lambda leaf: as_array(leaf, self.name) if isinstance(leaf, float) else leaf, value
-            )
+            value = jax.tree.map(lambda leaf: as_array(leaf, self.name) if isinstance(leaf, float) else leaf, value)
             arrays, rest = eqx.partition(value, eqx.is_array)
             shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arrays))
             kind = (

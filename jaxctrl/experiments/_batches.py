@@ -64,9 +64,7 @@ def progress_bar(total: float, unit: str, show: bool | None) -> Iterator[Tick]:
     """By default, shown in a terminal or a notebook once the work has taken a second."""
     hidden = True if jax.process_index() > 0 else None if show is None else not show
     lock = threading.Lock()
-    with tqdm(
-        total=total, unit=unit, unit_scale=True, disable=hidden, delay=0 if show else 1, smoothing=0.05
-    ) as bar:
+    with tqdm(total=total, unit=unit, unit_scale=True, disable=hidden, delay=0 if show else 1, smoothing=0.05) as bar:
 
         def tick(amount: float) -> None:
             with lock:
@@ -97,9 +95,7 @@ def run_batches(
             tick(amount * len(batch) * processes)
 
         with jax.enable_x64(x64):  # JAX's settings are per thread.
-            results = {
-                name: values[: len(batch)] for name, values in work(np.resize(batch, size), report).items()
-            }
+            results = {name: values[: len(batch)] for name, values in work(np.resize(batch, size), report).items()}
         keep(batch, results)
         if processes > 1:
             finished.append((batch, results))

@@ -23,9 +23,7 @@ class Checkpoints:
         # Hidden files are unfinished writes, or a file browser's.
         present = {path.name for path in self.folder.glob("[!.]*")}
         if not present:
-            write_atomically(
-                manifest, json.dumps(dict(jaxctrl_format=ARRAYS_FORMAT, fingerprint=fingerprint)).encode()
-            )
+            write_atomically(manifest, json.dumps(dict(jaxctrl_format=ARRAYS_FORMAT, fingerprint=fingerprint)).encode())
         elif not manifest.exists():
             raise ValueError(f"folder {folder} holds other files and no sweep: name an empty or a new folder")
         try:

@@ -42,9 +42,9 @@ def log_regret(steps: int = 30_000, seeds: int = 8) -> Report:
     changing = VaryingQuadratic(1 + 0.5 * np.sin(times / 50), 1 + 0.5 * np.cos(times / 70))
     # |w| stays under 2.8 unless the noise passes six deviations, so |y| under the nominal stays under 14.
     theorem = drc_ons_theorem(plant, cost, nominal, steps=steps, memory=4, radius=2.0, signal_bound=14.0)
-    settings = dict(horizon=theorem.horizon, step_size=theorem.step_size, regularizer=theorem.regularizer)
+    settings: Any = dict(horizon=theorem.horizon, step_size=theorem.step_size, regularizer=theorem.regularizer)
     learner = lambda cost: drc_ons(plant, cost, nominal=nominal, memory=4, domain=Ball(2.0))
-    literal = drc_ons(plant, cost, nominal=nominal, memory=4, radius=2.0, weighted=False, **settings)  # pyright: ignore
+    literal = drc_ons(plant, cost, nominal=nominal, memory=4, radius=2.0, weighted=False, **settings)
     cases = {
         "oblivious": (Task(plant, cost, noisy), learner(cost)),
         "adaptive": (Task(plant, cost, Sinusoid(_WAVE) + Gaussian(0.1) + Adversary(_push)), learner(cost)),
@@ -59,9 +59,7 @@ def log_regret(steps: int = 30_000, seeds: int = 8) -> Report:
     results = sweep(curve, case=cases, seed=seeds).rename(regret_dim0="steps").assign_coords(steps=horizons)
     mean = results.regret.mean("seed")
     findings = {f"log-log slope, {name}": slope(horizons, mean.sel(case=name)) for name in list(cases)[:3]}
-    findings["largest regret / the theorem's bound"] = float(results.regret[3].max()) / (
-        theorem.bound or math.inf
-    )
+    findings["largest regret / the theorem's bound"] = float(results.regret[3].max()) / (theorem.bound or math.inf)
 
     def draw(figure: Any) -> None:
         left, right = figure.subplots(1, 2)
@@ -91,9 +89,7 @@ def unknown_plant(steps: int = 160_000, seeds: int = 40) -> Report:
     task = Task(LinearSystem(0.5, 1.0), cost, Sinusoid(_WAVE))
     horizons, regrets = [steps // 4**power for power in range(5, -1, -1) if steps // 4**power >= 2500], []
     for length in horizons:
-        settings: Any = dict(
-            memory=4, horizon=12, domain=Ball(2.0), exploration_steps=round(4 * math.sqrt(length))
-        )
+        settings: Any = dict(memory=4, horizon=12, domain=Ball(2.0), exploration_steps=round(4 * math.sqrt(length)))
         controller = drc_ons_unknown(nominal, cost, steps=length, estimator="paper", **settings)
         found = compare(task, {"DRC-ONS": controller}, steps=length, seeds=seeds)
         regrets.append(found[["total_regret", "failed"]].squeeze("controller", drop=True))
@@ -115,9 +111,7 @@ def model_error(steps: int = 50_000, seeds: int = 8) -> Report:
         )
         return {"excess_regret": (wrong.cost - right.cost).sum()}
 
-    return _power_law(
-        sweep(excess, error=np.geomspace(0.04, 0.32, 4), seed=seeds), "error", "excess_regret", 2
-    )
+    return _power_law(sweep(excess, error=np.geomspace(0.04, 0.32, 4), seed=seeds), "error", "excess_regret", 2)
 
 
 def movement(steps: int = 32**3, seeds: int = 512) -> Report:
@@ -126,9 +120,7 @@ def movement(steps: int = 32**3, seeds: int = 512) -> Report:
 
     def penalised(steps: int, seed: Array) -> Any:
         problem, eps = movement_adversary(seed, steps), 1 / (4 * round(steps ** (1 / 3)))
-        constants: Any = dict(
-            lipschitz=2 * eps * (1 + eps), exp_concavity=1 / (2 * (1 + eps) ** 2), diameter=2.0
-        )
+        constants: Any = dict(lipschitz=2 * eps * (1 + eps), exp_concavity=1 / (2 * (1 + eps) ** 2), diameter=2.0)
         total = {}
         for name, weight in (("tuned", 1.0), ("tuned_for_regret_alone", 0.0)):
             learner = OnlineNewtonStep.tuned(**constants, dimension=1, steps=steps, movement_weight=weight)[0]
@@ -179,9 +171,7 @@ def rank(steps: int = 2000, seeds: int = 8) -> Report:
             ylabel="regret",
         )
 
-    findings = {
-        f"log-log slope, {name}": slope(results["rank"], mean.sel(geometry=name)) for name in geometries
-    }
+    findings = {f"log-log slope, {name}": slope(results["rank"], mean.sel(geometry=name)) for name in geometries}
     return Report(results, mean.to_pandas(), findings, draw)  # pyright: ignore[reportArgumentType]
 
 
@@ -193,9 +183,7 @@ def _power_law(results: xr.Dataset, axis: str, name: str, power: float, *others:
         for curve in (name, *others):
             draw_band(ax, x, results[curve], label=curve.replace("_", " "), marker="o")
         ax.plot(x, float(mean[name][-1]) * (x / x[-1]) ** power, "k--", label=f"slope {power:.2g}")
-        _finish(
-            ax, xscale="log", yscale="log", xlabel=axis, ylabel="regret + movement" if others else "regret"
-        )
+        _finish(ax, xscale="log", yscale="log", xlabel=axis, ylabel="regret + movement" if others else "regret")
 
     findings = {f"log-log slope, {curve}": slope(x, mean[curve]) for curve in (name, *others)}
     return Report(results, summary(results), findings, draw)

@@ -60,16 +60,11 @@ def compare(
     """
     steps, seed_values, save = as_count(steps, "steps"), _as_seeds(seeds), as_saved(save)
     if not isinstance(controllers, Mapping) or not controllers:
-        raise ValueError(
-            'controllers must be a non-empty dict of names and controllers, such as {"LQG": lqg(...)}'
-        )
+        raise ValueError('controllers must be a non-empty dict of names and controllers, such as {"LQG": lqg(...)}')
     for controller in controllers.values():
         check_run(task, controller, steps)
-    every = (
-        2 ** max(0, math.ceil(math.log2(steps / _CURVE_POINTS)))
-        if every is None
-        else as_count(every, "every")
-    )
+    automatic: int = 2 ** max(0, math.ceil(math.log2(steps / _CURVE_POINTS)))
+    every = automatic if every is None else as_count(every, "every")
     family = _family(task, controllers, comparator) if regret else None
     if family is not None and task.is_adaptive:
         check_saved_size(task, ("w", "e"), steps)
@@ -93,9 +88,7 @@ def compare(
 
 
 class _Study:
-    def __init__(
-        self, task: Task, steps: int, every: int, seeds: np.ndarray, batch_size: int | None, tick: Tick
-    ):
+    def __init__(self, task: Task, steps: int, every: int, seeds: np.ndarray, batch_size: int | None, tick: Tick):
         self.task, self.steps, self.every, self.seeds = task, steps, every, seeds
         self.batch_size, self.tick = batch_size, tick
         pages = math.ceil(steps / math.ceil(steps / _SEGMENT) / PAGE)
@@ -124,9 +117,8 @@ class _Study:
 
         if rival is not None:  # Compile first, so that the seconds are those of running.
             state = _begin(task, rival, np.resize(self.seeds, size), None)
-            _segment.lower(
-                task, rival, state, None, np.int32(self.steps), self.plan(task, rival, save, recorded)
-            ).compile()
+            plan = self.plan(task, rival, save, recorded)
+            _segment.lower(task, rival, state, None, np.int32(self.steps), plan).compile()  # pyright: ignore
         started = time.perf_counter()
         run_batches(work, np.arange(count), size, self.tick, keep)
         return results, time.perf_counter() - started
@@ -191,9 +183,9 @@ def _specialise(task: Task, controller: Any, own: Any) -> tuple[Task, Any]:
 
 @compiled
 def _begin(task: Task, controller: Any, seeds: Any, own: Any) -> LoopState:
-    state = across_lanes(
-        lambda lane: rested(*_specialise(task, controller, lane[1]), jax.random.key(lane[0]))
-    )((seeds, own))
+    state = across_lanes(lambda lane: rested(*_specialise(task, controller, lane[1]), jax.random.key(lane[0])))(
+        (seeds, own)
+    )
     return state._replace(t=jnp.int32(0))
 
 
@@ -201,9 +193,7 @@ def _begin(task: Task, controller: Any, seeds: Any, own: Any) -> LoopState:
 def _segment(task: Task, controller: Any, state: LoopState, own: Any, stop: Any, plan: Plan) -> Any:
     # All lanes share one clock, so whatever depends on time alone is computed once.
     def run(lane: tuple[Any, Any]) -> Any:
-        after, saved = advance(
-            *_specialise(task, controller, lane[1]), lane[0]._replace(t=state.t), stop, plan
-        )
+        after, saved = advance(*_specialise(task, controller, lane[1]), lane[0]._replace(t=state.t), stop, plan)
         return after._replace(t=None), saved  # pyright: ignore[reportArgumentType]
 
     after, saved = across_lanes(run)((state._replace(t=None), own))  # pyright: ignore[reportArgumentType]
@@ -253,9 +243,7 @@ def _family(task: Task, controllers: Mapping[str, Any], comparator: Any) -> DRC:
         comparator = next((rival for rival in controllers.values() if hasattr(rival, "family")), None)
     if comparator is None and hasattr(task.plant, "A"):
         comparator = drc(task.plant, task.cost)  # pyright: ignore[reportArgumentType]
-    return family_of(
-        task, controllers.get(comparator, comparator) if isinstance(comparator, str) else comparator
-    )
+    return family_of(task, controllers.get(comparator, comparator) if isinstance(comparator, str) else comparator)
 
 
 def _name_of(family: DRC) -> str:
@@ -280,12 +268,8 @@ def _dataset(runs: Arrays, names: list[str], seeds: np.ndarray, steps: int, ever
     )
     if "best" in runs:
         regret = unskippable(np.cumsum(cost - runs["best"], -1))
-        variables |= dict(
-            regret=(curve, regret), total_regret=(lanes, regret[..., -1]), gap=(lanes, runs["gap"])
-        )
+        variables |= dict(regret=(curve, regret), total_regret=(lanes, regret[..., -1]), gap=(lanes, runs["gap"]))
     if "projected" in runs:
         variables["projected"] = curve, runs["projected"] / lengths
-    variables |= {
-        name: ((*curve, channel), runs[name]) for name, channel in _CHANNELS.items() if name in runs
-    }
+    variables |= {name: ((*curve, channel), runs[name]) for name, channel in _CHANNELS.items() if name in runs}
     return xr.Dataset(variables, dict(controller=names, seed=seeds.astype(np.int64), time=times))

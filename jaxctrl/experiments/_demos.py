@@ -30,7 +30,7 @@ def _first_task() -> Task:
 def regret(steps: int = 10_000, seeds: int = 128) -> Report:
     """DRC-ONS against first-order DRC and the nominal LQG controller, on a partially observed plant."""
     task = _first_task()
-    ons, first_order = (build(task.plant, task.cost, radius=4.5) for build in (drc_ons, drc))  # pyright: ignore
+    ons, first_order = (build(task.plant, task.cost, radius=4.5) for build in (drc_ons, drc))
     rivals = {"DRC-ONS": ons, "first-order DRC": first_order, "nominal LQG": ons.nominal}
     results = compare(task, rivals, steps=steps, seeds=seeds, save=["projected"])
     active = results.projected.sel(controller="DRC-ONS")
@@ -41,9 +41,7 @@ def regret(steps: int = 10_000, seeds: int = 128) -> Report:
         draw_band(bottom, results.time.values, active)
         bottom.set(xlabel="step", ylabel="share of DRC-ONS\nsteps at the radius")
 
-    return Report(
-        results, _with_speed(results), {"share of DRC-ONS steps at the radius": float(active.mean())}, draw
-    )
+    return Report(results, _with_speed(results), {"share of DRC-ONS steps at the radius": float(active.mean())}, draw)
 
 
 def duct(steps: int = 8000, seeds: int = 16) -> Report:
@@ -55,9 +53,7 @@ def duct(steps: int = 8000, seeds: int = 16) -> Report:
         "DRC-ONS": drc_ons(plant, cost, nominal=silent, memory=32),
         "no control": silent,
     }
-    rivals |= {
-        f"filtered-x LMS, step {size}": FilteredXLMS(plant, step_size=size) for size in (0.03, 0.1, 0.3)
-    }
+    rivals |= {f"filtered-x LMS, step {size}": FilteredXLMS(plant, step_size=size) for size in (0.03, 0.1, 0.3)}
     results = compare(task, rivals, steps=steps, seeds=seeds, regret=False, every=max(steps // 200, 1))
     late = results.cost.sel(time=slice(steps // 2, None)).mean(["seed", "time"])
     decibels = 10 * np.log10(late.sel(controller="no control") / late)
@@ -77,9 +73,7 @@ def duct(steps: int = 8000, seeds: int = 16) -> Report:
 def tuning(steps: int = 500, seeds: int = 8) -> Report:
     """A poor step size and regulariser, tuned by gradient through the whole run and checked on unseen seeds."""
     task, start = _first_task(), {"step_size": 0.2, "regularizer": 1000.0}
-    tuned = tune(
-        task, lambda **settings: drc_ons(task.plant, task.cost, **settings), start, steps=steps, seeds=seeds
-    )  # pyright: ignore
+    tuned = tune(task, lambda **settings: drc_ons(task.plant, task.cost, **settings), start, steps=steps, seeds=seeds)
     results = xr.Dataset(
         dict(history=("iteration", tuned.history), before=("seed", tuned.before), after=("seed", tuned.after))
     )
@@ -91,9 +85,7 @@ def tuning(steps: int = 500, seeds: int = 8) -> Report:
     def draw(figure: Any) -> None:
         ax = figure.subplots()
         ax.plot(tuned.history, label="training seeds")
-        ax.plot(
-            [0, len(tuned.history) - 1], [tuned.before.mean(), tuned.after.mean()], "o", label="unseen seeds"
-        )
+        ax.plot([0, len(tuned.history) - 1], [tuned.before.mean(), tuned.after.mean()], "o", label="unseen seeds")
         ax.set(xlabel="iteration", ylabel="cost per step")
         ax.legend()
 
@@ -104,15 +96,11 @@ def tuning(steps: int = 500, seeds: int = 8) -> Report:
 def worst_case(steps: int = 300, seeds: int = 1) -> Report:
     """The bounded disturbance that gives DRC-ONS the most regret, found by gradient from `seeds` random starts."""
     task = Task(LinearSystem(0.8, 1.0), Quadratic(1.0, 1.0))
-    controller = drc_ons(task.plant, task.cost, nominal=static_feedback(0.0), memory=4, back_off=False)  # pyright: ignore
-    searches = [
-        worst_disturbance(task, controller, steps=steps, bound=1.0, key=seed) for seed in range(seeds)
-    ]
+    controller = drc_ons(task.plant, task.cost, nominal=static_feedback(0.0), memory=4, back_off=False)
+    searches = [worst_disturbance(task, controller, steps=steps, bound=1.0, key=seed) for seed in range(seeds)]
     worst = max(searches, key=lambda found: found.regret)
     run = simulate(Task(task.plant, task.cost, Replay(worst.w)), controller, steps=steps)
-    results = xr.Dataset(
-        dict(history=("iteration", worst.history), w=("time", worst.w[:, 0]), cost=("time", run.cost))
-    )
+    results = xr.Dataset(dict(history=("iteration", worst.history), w=("time", worst.w[:, 0]), cost=("time", run.cost)))
 
     def draw(figure: Any) -> None:
         left, right = figure.subplots(1, 2)

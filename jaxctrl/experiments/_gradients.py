@@ -59,10 +59,8 @@ def tune(
     )
     check_run(task, build(**settings), steps)
     training, unseen = np.arange(2 * seeds, dtype=np.uint32).reshape(2, -1)
-    objective = lambda logs: _mean_cost_and_gradient(logs, task, build, steps, training)
-    best, history = _descend(
-        objective, logs, optimizer or optax.adam(0.2), lambda logs: logs, iterations, progress
-    )
+    objective = lambda logs: _value_and_gradient(_log_cost, logs, task, build, steps, training)
+    best, history = _descend(objective, logs, optimizer or optax.adam(0.2), lambda logs: logs, iterations, progress)
     before, after = (_costs(point, task, build, steps, unseen) for point in (logs, best))
     return Tuned(jax.tree.map(jnp.exp, best), np.exp(history), before, after)
 
@@ -88,15 +86,13 @@ def worst_disturbance(
     check_saved_size(task, ("w", "e"), 16 * steps)
     clip = lambda w: w / jnp.maximum(norm(w, 1), 1)[:, None]
     start = clip(jax.random.normal(key, (steps, task.plant.dx), task.plant.dtype))
-    objective = lambda w: _lost_regret_and_gradient(w, task, controller, bound.astype(w.dtype), key)
+    objective = lambda w: _value_and_gradient(_lost_regret, w, task, controller, bound.astype(w.dtype), key)
     best, history = _descend(objective, start, optimizer or optax.adam(0.3), clip, iterations, progress)
     regrets = -history * float(bound) ** 2
     return WorstCase(bound.astype(best.dtype) * best, float(np.nanmax(regrets)), regrets)
 
 
-def _descend(
-    objective: Any, point: Any, optimizer: Any, project: Any, iterations: int, progress: bool | None
-) -> Any:
+def _descend(objective: Any, point: Any, optimizer: Any, project: Any, iterations: int, progress: bool | None) -> Any:
     """The best point met, and the value at each iteration. After a run that diverges it steps halfway back."""
     iterations = as_count(iterations, "iterations")
     state, best, history = optimizer.init(point), point, np.full(iterations, np.inf)
@@ -120,22 +116,19 @@ def _descend(
 @compiled
 def _costs(logs: Any, task: Task, build: Any, steps: int, seeds: Any) -> Float[Array, " seeds"]:
     controller = build(**jax.tree.map(jnp.exp, logs))
-    return jax.vmap(lambda seed: simulate(task, controller, steps=steps, key=seed, save=()).cost.mean())(
-        seeds
-    )
+    return jax.vmap(lambda seed: simulate(task, controller, steps=steps, key=seed, save=()).cost.mean())(seeds)
 
 
 @compiled
-@eqx.filter_value_and_grad
-def _mean_cost_and_gradient(logs: Any, task: Task, build: Any, steps: int, seeds: Any) -> Float[Array, ""]:
+def _value_and_gradient(function: Callable[..., Array], *args: Any) -> tuple[Array, Any]:
+    return jax.value_and_grad(lambda first: function(first, *args[1:]))(args[0])
+
+
+def _log_cost(logs: Any, task: Task, build: Any, steps: int, seeds: Any) -> Float[Array, ""]:
     return jnp.log(_costs(logs, task, build, steps, seeds).mean() + jnp.finfo(task.plant.dtype).tiny)
 
 
-@compiled
-@eqx.filter_value_and_grad
-def _lost_regret_and_gradient(
-    w: Array, task: Task, controller: Any, bound: Array, key: Array
-) -> Float[Array, ""]:
+def _lost_regret(w: Array, task: Task, controller: Any, bound: Array, key: Array) -> Float[Array, ""]:
     task = eqx.tree_at(lambda task: task.process, task, Replay(bound * w))
     run = simulate(task, controller, steps=len(w), key=key)
     return -regret(run, best_in_hindsight(task, controller, run))[-1] / bound**2

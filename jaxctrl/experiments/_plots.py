@@ -34,9 +34,7 @@ def plot_trajectory(run: Rollout, signal: str = "y", ax: "Axes | None" = None) -
     expect(run, Rollout, "run", "a Rollout from simulate")
     values = getattr(run, signal) if signal in ("y", "u", "w", "e", "cost") else None
     if values is None or run.cost.ndim != 1:
-        raise ValueError(
-            f"signal must name one that a single run saved, from y, u, w, e and cost, but is {signal!r}"
-        )
+        raise ValueError(f"signal must name one that a single run saved, from y, u, w, e and cost, but is {signal!r}")
     ax, values = _axes(ax), np.asarray(values).reshape(len(values), -1)
     lines = ax.plot(run.every * np.arange(1, len(values) + 1) - 1, values, linewidth=0.8)
     ax.set(xlabel="step", ylabel=signal)
@@ -51,26 +49,18 @@ def plot_filter(params: Rollout | Values, ax: "Axes | None" = None) -> "Axes":
     ax = _axes(ax)
     lines = ax.plot(params.reshape(len(params), -1), marker=".")
     ax.set(xlabel="lag", ylabel="tap")
-    return _legend(
-        ax, lines, [f"channel {channel} to u[{row}]" for row, channel in np.ndindex(params.shape[1:])]
-    )
+    return _legend(ax, lines, [f"channel {channel} to u[{row}]" for row, channel in np.ndindex(params.shape[1:])])
 
 
-def plot_sweep(
-    results: xr.Dataset, x: str, y: str, value: str | None = None, ax: "Axes | None" = None
-) -> "Axes":
+def plot_sweep(results: xr.Dataset, x: str, y: str, value: str | None = None, ax: "Axes | None" = None) -> "Axes":
     """A heat map of a sweep's result over two axes, averaged over the rest. A cell with failed runs counts them."""
     expect(results, xr.Dataset, "results", "the Dataset from sweep")
     if x == y or not {x, y} <= set(results.failed.dims):
-        raise ValueError(
-            f"x and y must be two of the axes {list(results.failed.dims)}, but are {x!r} and {y!r}"
-        )
+        raise ValueError(f"x and y must be two of the axes {list(results.failed.dims)}, but are {x!r} and {y!r}")
     if value is None:
         value = next(str(name) for name, values in results.data_vars.items() if values.dtype.kind == "f")
     values = _variable(results, value)
-    grid = lambda array, reduce: (
-        reduce(array, [dim for dim in array.dims if dim not in (x, y)]).transpose(y, x).values
-    )
+    grid = lambda array, reduce: reduce(array, [dim for dim in array.dims if dim not in (x, y)]).transpose(y, x).values
     ax = _axes(ax)
     image = ax.imshow(np.ma.masked_invalid(grid(values, xr.DataArray.mean)), origin="lower", aspect="auto")
     ax.figure.colorbar(image, ax=ax, label=_literal(value))
@@ -87,8 +77,7 @@ def plot_sweep(
         )
     for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):
         labels = [
-            f"{label:.3g}" if isinstance(label, float) else _literal(label)
-            for label in results[name].values.tolist()
+            f"{label:.3g}" if isinstance(label, float) else _literal(label) for label in results[name].values.tolist()
         ]
         stride = 1 + len(labels) // 12
         axis.set_ticks(range(0, len(labels), stride), labels[::stride])
@@ -98,9 +87,7 @@ def plot_sweep(
 
 def draw_band(ax: "Axes", x: Any, values: xr.DataArray, **style: Any) -> Any:
     """The mean over seeds against x, with Student's 95% band. Returns the line."""
-    values = (
-        values if "seed" in values.dims else values.drop_vars("seed", errors="ignore").expand_dims("seed")
-    )
+    values = values if "seed" in values.dims else values.drop_vars("seed", errors="ignore").expand_dims("seed")
     mean, error = (part.where(np.isfinite(part)).values for part in mean_and_error(values, "seed"))
     width = scipy.special.stdtrit(max(values.sizes["seed"] - 1, 1), 0.975) * error
     (line,) = ax.plot(x, mean, **style)

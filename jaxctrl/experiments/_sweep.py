@@ -81,11 +81,9 @@ def sweep(
 
     checkpoints = None if folder is None else Checkpoints(folder, _fingerprint(blocks, grid))
     if checkpoints is not None:
-        for batches in (
-            exchange(list(checkpoints.finished())) if jax.process_count() > 1 else [checkpoints.finished()]
-        ):
-            for batch in batches:
-                keep(*batch)
+        finished = list(checkpoints.finished())
+        for points, found in itertools.chain(*exchange(finished)) if jax.process_count() > 1 else finished:
+            keep(points, found)
     with progress_bar(count - done.sum(), "point", progress) as tick:
         for block in blocks:
             block.run(shape, done, batch_size, tick, keep, checkpoints)
@@ -127,9 +125,8 @@ class _Block:
             raise ValueError(f"fn needs about {lane / 2**30:.3g} GB at one point, past the limit of 16 GB")
 
         def work(batch: np.ndarray, tick: Any) -> Arrays:
-            indices = dict(
-                zip(self.groups, np.int32(np.unravel_index(batch, tuple(map(len, positions)))), strict=True)
-            )  # pyright: ignore
+            within = np.array(np.unravel_index(batch, tuple(map(len, positions))), np.int32)
+            indices = dict(zip(self.groups, within, strict=True))
             found = jax.device_get(_points(self.static, self.fn, self.stacked, indices))
             if checkpoints is not None:
                 checkpoints.add(points[batch], found)
@@ -163,13 +160,9 @@ def _blocks(fn: Callable[..., Any], grid: list[Axis]) -> list[_Block]:
 def _evaluate(static: Any, fn: Any, stacked: dict[str, Any], indices: dict[str, Any]) -> dict[str, Any]:
     fixed = jax.tree.unflatten(static[1], static[0])
     picked = {
-        name: jax.tree.map(lambda leaf, index=index: leaf[index], stacked[name])
-        for name, index in indices.items()
+        name: jax.tree.map(lambda leaf, index=index: leaf[index], stacked[name]) for name, index in indices.items()
     }
-    point = {
-        name: value if fixed[name] is None else eqx.combine(value, fixed[name])
-        for name, value in picked.items()
-    }
+    point = {name: value if fixed[name] is None else eqx.combine(value, fixed[name]) for name, value in picked.items()}
     return _named(fn(**point))
 
 
@@ -188,11 +181,7 @@ def _named(output: Any, name: str = "") -> dict[str, Any]:
     if isinstance(output, Status):
         return {f"{prefix}fault": output.fault, f"{prefix}fault_step": output.step}
     if isinstance(output, Mapping) and output:
-        return {
-            key: value
-            for part, item in output.items()
-            for key, value in _named(item, f"{prefix}{part}").items()
-        }
+        return {key: value for part, item in output.items() for key, value in _named(item, f"{prefix}{part}").items()}
     if not eqx.is_array_like(output):
         raise ValueError(
             f"fn must return a number, an array, a Rollout or a dict of them, not a {type(output).__name__}"
@@ -209,9 +198,7 @@ def _array_sizes(jaxpr: Any) -> Iterator[int]:
 
 def _fingerprint(blocks: list[_Block], grid: list[Axis]) -> str:
     """A hash of the programs and of every number that goes into them, also those that fn closes over."""
-    digest = hashlib.sha256(
-        repr([(axis.name, np.asarray(axis.coordinate()).tolist()) for axis in grid]).encode()
-    )
+    digest = hashlib.sha256(repr([(axis.name, np.asarray(axis.coordinate()).tolist()) for axis in grid]).encode())
     for block in blocks:
         digest.update(block.traced.lower().as_text().encode())
         for leaf in jax.tree.leaves(

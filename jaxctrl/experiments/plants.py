@@ -69,9 +69,7 @@ def building(storeys: int = 3, dt: float = 0.02) -> Example:
     damping = 2 * 0.02 / np.sqrt(np.linalg.eigvalsh(stiffness)[0]) * stiffness
     A = np.block([[np.zeros((n, n)), np.eye(n)], [-stiffness, -damping]])
     ground = np.repeat([[0.0], [-100.0]], n, 0)
-    return _sampled(
-        A, 1000 * np.eye(2 * n, 1, -n), np.pad(drifts, ((0, 0), (0, n))), ground, Quadratic(1.0, 0.1), dt
-    )
+    return _sampled(A, 1000 * np.eye(2 * n, 1, -n), np.pad(drifts, ((0, 0), (0, n))), ground, Quadratic(1.0, 0.1), dt)
 
 
 def duct(reflection: float = 0.4) -> Example:

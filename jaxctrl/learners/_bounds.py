@@ -15,9 +15,7 @@ from ._parameter_free import ParameterFree, clip_gradient
 
 def _sizes(**values: Values) -> list[float]:
     return [
-        float(as_numpy(value, name))
-        for name, value in values.items()
-        if as_positive(value, name, or_zero=True).size
+        float(as_numpy(value, name)) for name, value in values.items() if as_positive(value, name, or_zero=True).size
     ]
 
 
@@ -78,9 +76,7 @@ def parameter_free_bound(
     """
     gradients, comparator = as_record(gradients, "gradients"), as_numpy(comparator, "comparator").ravel()
     if len(comparator) != gradients.shape[1]:
-        raise ValueError(
-            f"comparator has {len(comparator)} entries, but gradients has shape {gradients.shape}"
-        )
+        raise ValueError(f"comparator has {len(comparator)} entries, but gradients has shape {gradients.shape}")
     learner = ParameterFree(geometry, initial_wealth=initial_wealth, lipschitz=lipschitz)
     scales, energy, length = in_float64(_replay, np.float64, learner, gradients, comparator)
     scales, (wealth,) = np.asarray(scales), _sizes(initial_wealth=initial_wealth)
@@ -96,9 +92,7 @@ def parameter_free_bound(
 
 
 @compiled
-def _replay(
-    learner: ParameterFree, gradients: Array, comparator: Array
-) -> tuple[Array, Array, Float[Array, ""]]:
+def _replay(learner: ParameterFree, gradients: Array, comparator: Array) -> tuple[Array, Array, Float[Array, ""]]:
     """Every scale, the sum of squared dual norms, and the comparator's norm in the last round."""
     start, geometry = learner.init(comparator), learner.geometry
 
@@ -115,7 +109,5 @@ def _replay(
         step, (start.scale, start.norms, geometry.metric(start.norms)), gradients
     )
     scales = jnp.concatenate([start.scale[None], scales])
-    rooted = (
-        jnp.sqrt(metric.weights) * comparator if isinstance(metric, Diagonal) else metric.root() @ comparator
-    )
+    rooted = jnp.sqrt(metric.weights) * comparator if isinstance(metric, Diagonal) else metric.root() @ comparator
     return scales, energies.sum(), scales[-2] * jnp.linalg.norm(rooted)

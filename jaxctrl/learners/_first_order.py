@@ -88,19 +88,11 @@ class Optax(Learner):
     options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
     hyperparameters: dict[str, Array]
 
-    def __init__(
-        self, optimizer: Callable[..., Any] | optax.GradientTransformation, **arguments: Any
-    ) -> None:
+    def __init__(self, optimizer: Callable[..., Any] | optax.GradientTransformation, **arguments: Any) -> None:
         finished = isinstance(optimizer, optax.GradientTransformation)
         if not (finished or callable(optimizer)) or (finished and arguments):
-            raise ValueError(
-                "optimizer must be an optax factory and its arguments, or a transformation alone"
-            )
-        real = {
-            name
-            for name, value in arguments.items()
-            if isinstance(value, float) or eqx.is_inexact_array(value)
-        }
+            raise ValueError("optimizer must be an optax factory and its arguments, or a transformation alone")
+        real = {name for name, value in arguments.items() if isinstance(value, float) or eqx.is_inexact_array(value)}
         self.factory = optimizer
         self.options = tuple((name, value) for name, value in arguments.items() if name not in real)
         self.hyperparameters = {name: as_array(arguments[name], name) for name in sorted(real)}
@@ -124,9 +116,7 @@ def as_learner(learner: Any) -> Learner:
         return GradientDescent()
     if isinstance(learner, optax.GradientTransformation):
         return Optax(learner)
-    expect(
-        learner, Learner, "learner", "a learner such as SemiONS() or Optax(optax.adam, learning_rate=0.01)"
-    )
+    expect(learner, Learner, "learner", "a learner such as SemiONS() or Optax(optax.adam, learning_rate=0.01)")
     return learner
 
 

@@ -68,9 +68,7 @@ class _Full(Geometry):
 
     def update(self, state: Factor, gradient: Vector, shrink: Array) -> Factor:
         V = add_rows(state, gradient[None])[0]
-        return rarely(
-            shrink < 1, lambda: add_diagonal(V, jnp.full(len(V), 2 * (1 - shrink**2)), shrink**2), V
-        )
+        return rarely(shrink < 1, lambda: add_diagonal(V, jnp.full(len(V), 2 * (1 - shrink**2)), shrink**2), V)
 
     def metric(self, state: Factor) -> Metric:
         return Factored(state)
@@ -116,9 +114,7 @@ class QuadraticNorms(_FromSum):
     def norm_of(self, G: Float[Array, "d d"], rounds: Array) -> Metric:
         norm = jnp.asarray(self.function(G, rounds), G.dtype)
         if norm.shape not in (G.shape, G.shape[:1]):
-            raise ValueError(
-                f"function must return shape {G.shape} or {G.shape[:1]}, but returns {norm.shape}"
-            )
+            raise ValueError(f"function must return shape {G.shape} or {G.shape[:1]}, but returns {norm.shape}")
         return Diagonal(norm) if norm.ndim == 1 else factor(norm)
 
 

@@ -38,9 +38,7 @@ class AffineMemory(eqx.Module):
         if G.ndim != 3 or not G.size:
             raise ValueError(f"response must have shape (taps, p, k), but has shape {G.shape}")
         if Y.ndim < 3 or Y.shape[1] != G.shape[2] or not Y.size:
-            raise ValueError(
-                f"contexts must have shape (steps, {G.shape[2]}, parameters), but has shape {Y.shape}"
-            )
+            raise ValueError(f"contexts must have shape (steps, {G.shape[2]}, parameters), but has shape {Y.shape}")
         if v.shape != (len(Y), G.shape[1]):
             raise ValueError(f"offsets must have shape {len(Y), G.shape[1]}, but has shape {v.shape}")
         as_count(v.size * Y[0, 0].size, "steps * p * parameters, from contexts,", most=_MAX_ENTRIES)
@@ -84,13 +82,9 @@ def play(
     expect(seen, AffineMemory, "seen", "an AffineMemory")
     expect(domain, Domain, "domain", "a set such as Ball(1.0)")
     if seen.contexts.shape != problem.contexts.shape:
-        raise ValueError(
-            f"seen has contexts of shape {seen.contexts.shape}, but problem has {problem.contexts.shape}"
-        )
+        raise ValueError(f"seen has contexts of shape {seen.contexts.shape}, but problem has {problem.contexts.shape}")
     if isinstance(domain, Unconstrained) and not problem.cost.strongly_convex:
-        raise ValueError(
-            "the cost is not strongly convex, so certifying the best parameters needs a bounded domain"
-        )
+        raise ValueError("the cost is not strongly convex, so certifying the best parameters needs a bounded domain")
     domain.check(problem.contexts.shape[2:])
     check_dense(math.prod(problem.contexts.shape[2:]), "the best fixed point", "use smaller contexts")
     run = _play(*cast((as_learner(learner), problem, seen, domain), problem.contexts.dtype))

@@ -27,9 +27,7 @@ class Expansion(NamedTuple):
     hessian: Matrix | None
 
 
-def expand_losses(
-    losses: AffineLoss, counted: Float[Array, " n"], z: Float[Array, " d"], curvature: bool
-) -> Expansion:
+def expand_losses(losses: AffineLoss, counted: Float[Array, " n"], z: Float[Array, " d"], curvature: bool) -> Expansion:
     """The sum of a stack of losses, each counted once or not at all."""
     costs, v, H = losses.cost, losses.offset + losses.matrix @ z, counted[:, None, None] * losses.matrix
     values, slopes = jax.vmap(lambda cost, v: jax.value_and_grad(cost)(v))(costs, v)
@@ -59,7 +57,7 @@ def minimise(
     """Damped Newton steps, each a projection in the Hessian's metric. Returns the minimiser, a bound on
     how much lower the minimum can be, and the undamped metric."""
     shape, dtype = like.shape, like.dtype
-    eps, free = jnp.finfo(dtype).eps, isinstance(domain, Unconstrained)
+    eps, free = float(jnp.finfo(dtype).eps), isinstance(domain, Unconstrained)
     start = domain.nearest(jnp.zeros(shape, dtype)).point.ravel()
     first = total(start)
     bound: Any = first.bound
@@ -77,9 +75,7 @@ def minimise(
         if at.hessian is None:
             return factor(bound + damping * jnp.diag(scales))
         return factor(
-            at.hessian
-            + damping * bound
-            + jnp.maximum(1e-3 * jnp.minimum(damping, 1), least) * jnp.diag(scales)
+            at.hessian + damping * bound + jnp.maximum(1e-3 * jnp.minimum(damping, 1), least) * jnp.diag(scales)
         )
 
     def expand(z: Array) -> Expansion:
@@ -96,18 +92,14 @@ def minimise(
 
     def step(last: _Search) -> _Search:
         local = metric(last.at, last.damping)
-        point, report = domain.nearest(
-            (last.z - local.solve(last.at.gradient)).reshape(shape), local, last.multiplier
-        )
+        point, report = domain.nearest((last.z - local.solve(last.at.gradient)).reshape(shape), local, last.multiplier)
         z = point.ravel()
         at = expand(z)
         gap, noise = gap_of(z, at), 16 * eps * abs(first.value)
         better = (at.value < last.at.value - noise) | ((at.value <= last.at.value + noise) & (gap < last.gap))
         kept = select(better, (z, at, gap), (last.z, last.at, last.gap))
         damping = jnp.maximum(last.damping * jnp.where(better, 0.1, 10).astype(dtype), least)
-        return _Search(
-            *kept, damping, report.multiplier, jnp.where(better, 0, last.misses + 1), last.rounds + 1
-        )
+        return _Search(*kept, damping, report.multiplier, jnp.where(better, 0, last.misses + 1), last.rounds + 1)
 
     def unfinished(last: _Search) -> Array:
         close = last.gap <= (1e-11 if dtype == jnp.float64 else 1e-7) * abs(last.at.value)

@@ -37,9 +37,7 @@ class VaryingNormFTRL(NamedTuple):
         return VaryingNormFTRL(self.total + gradient, self.energy + jnp.sum(metric.whiten(gradient) ** 2))
 
     def play(self, metric: Metric) -> Vector:
-        return -metric.solve(self.total) / jnp.maximum(
-            jnp.sqrt(2 * (1 + self.energy)), norm(metric.whiten(self.total))
-        )
+        return -metric.solve(self.total) / jnp.maximum(jnp.sqrt(2 * (1 + self.energy)), norm(metric.whiten(self.total)))
 
 
 class ParameterFreeState(NamedTuple):
@@ -85,9 +83,7 @@ class ParameterFree(Learner):
     def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
         return self.descend(state, jax.grad(loss)(params).ravel(), domain)
 
-    def descend(
-        self, state: ParameterFreeState, gradient: Vector, domain: Domain
-    ) -> tuple[Params, Any, StepInfo]:
+    def descend(self, state: ParameterFreeState, gradient: Vector, domain: Domain) -> tuple[Params, Any, StepInfo]:
         """One round, given the gradient at the last iterate."""
         metric = self.geometry.metric(state.norms)
         gradient, scale, shrink = clip_gradient(gradient, state.scale, metric)
@@ -110,9 +106,7 @@ class ParameterFree(Learner):
         direction = leader.play(metric)
         proposal = state.origin + (bettor.bet * direction).reshape(state.origin.shape)
         projection = domain.nearest(proposal, metric, state.multiplier)
-        state = ParameterFreeState(
-            state.origin, scale, norms, bettor, leader, direction, projection.report.multiplier
-        )
+        state = ParameterFreeState(state.origin, scale, norms, bettor, leader, direction, projection.report.multiplier)
         return projection.point, state, info_of(projection)
 
 
@@ -121,9 +115,7 @@ def clip_gradient(gradient: Vector, scale: Array, metric: Metric) -> tuple[Vecto
     largest = jax.lax.stop_gradient(abs(gradient).max())
     unit = divide(gradient, largest)  # Its square neither overflows nor underflows.
     # Only a user's norm can be smaller than the Euclidean one.
-    length = largest * jnp.maximum(
-        norm(unit), norm(metric.whiten(unit)) * (1 - 16 * jnp.finfo(unit.dtype).eps)
-    )
+    length = largest * jnp.maximum(norm(unit), norm(metric.whiten(unit)) * (1 - 16 * jnp.finfo(unit.dtype).eps))
     raised = jnp.maximum(scale, length)
     shrink = jnp.where(raised == scale, 1, divide(scale, raised))
     return jnp.where(scale == 0, 0, divide(gradient, raised)), raised, shrink
@@ -159,9 +151,7 @@ def parameter_free(
     def init(params: Any) -> OptimizerState:
         point = _joined(params, "params")
         domain.check(point.shape)
-        return OptimizerState(
-            learner.init(cast(domain, point.dtype).nearest(point).point), point, jnp.int32(0)
-        )
+        return OptimizerState(learner.init(cast(domain, point.dtype).nearest(point).point), point, jnp.int32(0))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         return _optimizer_step(learner, domain, updates, state, params)
@@ -170,14 +160,10 @@ def parameter_free(
 
 
 @compiled
-def _optimizer_step(
-    learner: ParameterFree, domain: Domain, gradients: Any, state: OptimizerState, params: Any
-) -> Any:
+def _optimizer_step(learner: ParameterFree, domain: Domain, gradients: Any, state: OptimizerState, params: Any) -> Any:
     gradient, dtype = _joined(gradients, "updates"), state.iterate.dtype
     if gradient.shape != state.iterate.shape:
-        raise ValueError(
-            f"updates hold {gradient.size} numbers, but the parameters held {state.iterate.size}"
-        )
+        raise ValueError(f"updates hold {gradient.size} numbers, but the parameters held {state.iterate.size}")
     point, inner, info = learner.descend(state.learner, gradient.ravel().astype(dtype), cast(domain, dtype))
     fault = jnp.maximum(state.fault, info.fault)
     point = jnp.where((fault == 0) & jnp.isfinite(inner.scale), point, jnp.nan)

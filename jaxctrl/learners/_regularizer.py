@@ -59,7 +59,8 @@ class Regularizer(eqx.Module):
         worn = turning & (ridge.decay < 0.5)
         if self.value is not None:
             if self.forgetting is not None:
-                renew = lambda: add_diagonal(V, jnp.full(len(V), self.value * (1 - ridge.decay)), ridge.decay)
+                lost = jnp.full(len(V), self.value * (1 - ridge.decay))
+                renew = lambda: add_diagonal(V, lost, ridge.decay)
                 V, ridge = rarely(worn, renew, V), ridge._replace(decay=jnp.where(worn, 1, ridge.decay))
             decay = ridge.decay * fading
             return V, ridge._replace(decay=decay[-1], rounds=ridge.rounds + count), decay, interrupted

@@ -106,9 +106,7 @@ class SemiONS(Learner):
         energy = jax.vmap(lambda loss, rows: loss.energies(rows, taps_of(params)))(losses, rows)
         # A constraint does the regulariser's job, and its projection is quicker in a better conditioned metric.
         refined = SETTLED / (1024 if isinstance(domain, Unconstrained) else 16)
-        V, ridge, scale, interrupted = own.regularizer.advance(
-            state.V, state.ridge, energy, spread[0], refined
-        )
+        V, ridge, scale, interrupted = own.regularizer.advance(state.V, state.ridge, energy, spread[0], refined)
 
         # Rounds that will be discarded are muted, to keep them and their derivatives finite.
         weight = divide(1.0, safe_sqrt(scale))
@@ -136,10 +134,7 @@ class _Residuals(eqx.Module):
 
     def __call__(self, prediction: Float[Array, " p"]) -> Float[Array, " p"]:
         if self.least_squares:
-            return (
-                self.weight * self.cost.whitened_gradient(self.offset, jnp.zeros_like(prediction))
-                + prediction
-            )
+            return self.weight * self.cost.whitened_gradient(self.offset, jnp.zeros_like(prediction)) + prediction
         effect = divide(prediction, self.weight)
         if self.weighted:
             return self.step * self.weight * self.cost.whitened_gradient(self.offset, effect)
@@ -168,9 +163,7 @@ def _fold(V: Factor, z: Vector, rows: Float[Array, "f p d"], residuals: _Residua
     return V, z[None] - transposed(gains @ so_far)
 
 
-def _by_folds(
-    V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals
-) -> tuple[Factor, Array]:
+def _by_folds(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
     count, p, d = rows.shape
     # Folds of about this many rows balance the products with V against the cubic cost of factoring.
     most = max(40, min(d // 4, 128)) if on_cpu() else 128
@@ -187,9 +180,7 @@ def _by_folds(
     return V, path.reshape(count, d)
 
 
-def _by_rows(
-    V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals
-) -> tuple[Factor, Array]:
+def _by_rows(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
     def step(carry: tuple[Factor, Vector], inputs: tuple[Array, _Residuals]) -> tuple[Any, Vector]:
         (V, z), (rows, residual) = carry, inputs
         predictions = rows @ z
@@ -203,9 +194,7 @@ def _by_rows(
     return V, path
 
 
-def _descend(
-    V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals
-) -> tuple[Factor, Array]:
+def _descend(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
     """The factor after these rounds, and the iterate after each."""
     if len(z) <= _ROWWISE_LIMIT and rows.shape[1] <= 8:
         batch = jax.vmap(_by_rows)

@@ -20,9 +20,7 @@ from ._response import StateSpace
 _MAX_ENTRIES = 2**25
 
 
-def markov_parameters(
-    plant: LinearSystem, nominal: LinearController, horizon: int | None = None
-) -> np.ndarray:
+def markov_parameters(plant: LinearSystem, nominal: LinearController, horizon: int | None = None) -> np.ndarray:
     """The response G[0], ..., G[horizon] of [y; u] to an extra input under the nominal controller, in float64.
 
     By default it runs until it has decayed by a factor of 1e12.
@@ -33,9 +31,7 @@ def markov_parameters(
     if horizon is None:
         radius = max(float(np.asarray(in_float64(loop_radius, np.float64, plant, nominal))), 0.1)
         horizon = plant.dx + len(nominal.A) + math.ceil(math.log(1e-12) / math.log(radius))
-    return np.asarray(
-        in_float64(_markov, np.float64, plant, nominal, as_count(horizon, "horizon", most=most))
-    )
+    return np.asarray(in_float64(_markov, np.float64, plant, nominal, as_count(horizon, "horizon", most=most)))
 
 
 @compiled
@@ -101,9 +97,7 @@ def as_drc_filter(
     if len(nominal.A):
         mismatch = known(_observer_mismatch(plant, nominal)) if len(nominal.A) == plant.dx else np.inf
         if mismatch is not None and mismatch > 1e-4:
-            raise ValueError(
-                "nominal must be a static gain, or observer-based on this very plant, as from lqg"
-            )
+            raise ValueError("nominal must be a static gain, or observer-based on this very plant, as from lqg")
     return in_float64(_filter, plant.dtype, plant, nominal, target, memory)
 
 
@@ -122,7 +116,5 @@ def _filter(plant: LinearSystem, nominal: LinearController, target: LinearContro
     if len(nominal.A):
         entry, readout = entry + nominal.B, readout - nominal.C
     loop = disturbance_response(plant, target).A
-    system = StateSpace(
-        loop, jnp.concatenate([entry, target.B]), jnp.concatenate([readout, target.C], 1), extra
-    )
+    system = StateSpace(loop, jnp.concatenate([entry, target.B]), jnp.concatenate([readout, target.C], 1), extra)
     return system.markov(memory - 1)

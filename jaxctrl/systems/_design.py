@@ -28,9 +28,7 @@ def lqr(plant: LinearSystem, cost: Cost) -> LinearController:
     return static_feedback(_solved(in_float64(_lqr, plant.dtype, plant, cost), _NO_REGULATOR))
 
 
-def lqg(
-    plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: Values = 1.0
-) -> LinearController:
+def lqg(plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: Values = 1.0) -> LinearController:
     """The optimal controller for white noise of these covariances, using the current measurement too.
 
     Each covariance is a scalar, a diagonal or a matrix. As a nominal controller it offers the innovation.

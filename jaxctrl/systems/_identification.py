@@ -42,9 +42,7 @@ class IdentifiedModel(eqx.Module):
         return scipy.signal.fftconvolve(u[:, None], np.asarray(self.markov, float), axes=0)[: len(u)].sum(-1)
 
 
-def identify(
-    u: Values, y: Values, *, order: int | None = None, horizon: int | None = None
-) -> IdentifiedModel:
+def identify(u: Values, y: Values, *, order: int | None = None, horizon: int | None = None) -> IdentifiedModel:
     """Estimate a stable plant's response from records with time first, where u[t] first affects y[t + 1].
 
     Args:
@@ -59,7 +57,7 @@ def identify(
         raise ValueError(f"u and y must have the same number of steps, but have {len(u)} and {len(y)}")
     du, dy = u.shape[1], y.shape[1]
     longest = MAX_STATES // du
-    horizon = min(longest, 1024) if horizon is None else as_count(horizon, "horizon", most=longest)
+    horizon = as_count(min(longest, 1024) if horizon is None else horizon, "horizon", most=longest)
     orders = _orders(u, y, None if order is None else as_count(order, "order", most=MAX_STATES // (4 * dy)))
 
     # In units of each channel's spread, so that the cut does not depend on the user's units.
@@ -69,19 +67,13 @@ def identify(
     if last == 0:
         raise ValueError("y shows no response to u above its noise: record more steps, or use larger inputs")
     sizes = np.linalg.norm(taps, axis=(1, 2))
-    if (
-        last == horizon
-        and horizon >= 64
-        and sizes[-horizon // 4 :].sum() > 0.99 * sizes[: horizon // 4].sum()
-    ):
+    if last == horizon and horizon >= 64 and sizes[-horizon // 4 :].sum() > 0.99 * sizes[: horizon // 4].sum():
         raise ValueError(
             "the response of y to u does not decay, so the plant is unstable or integrates: stabilise it and "
             "record the extra input as u, or use drc_ons_unknown with a stabilising nominal controller"
         )
     units = y_scale[:, None] / u_scale[None]
-    return IdentifiedModel(
-        as_array(taps[: last + 1] * units, "markov"), as_array(error * units.max(), "error")
-    )
+    return IdentifiedModel(as_array(taps[: last + 1] * units, "markov"), as_array(error * units.max(), "error"))
 
 
 @compiled
@@ -98,13 +90,9 @@ def _orders(u: np.ndarray, y: np.ndarray, order: int | None) -> range:
     per_lag, least = _ROWS_PER_COEFFICIENT * width + 1, order or _LEAST_ORDER
     most = min(order or _ORDER, steps // per_lag)
     if most < least:
-        raise ValueError(
-            f"u and y are too short: they have {steps} steps, but order {least} needs {least * per_lag}"
-        )
+        raise ValueError(f"u and y are too short: they have {steps} steps, but order {least} needs {least * per_lag}")
     if steps * most * width > _MAX_ENTRIES:
-        raise ValueError(
-            f"u and y are too long: the limit at this order is {_MAX_ENTRIES // (most * width):,} steps"
-        )
+        raise ValueError(f"u and y are too long: the limit at this order is {_MAX_ENTRIES // (most * width):,} steps")
 
     def fresh(columns: np.ndarray) -> np.ndarray:
         """Whether each column holds more than a trace of what the ones before it do not."""
@@ -120,7 +108,5 @@ def _orders(u: np.ndarray, y: np.ndarray, order: int | None) -> range:
             "that are independent of each other and hold many frequencies, such as white noise"
         )
     if not fresh(np.concatenate([y, u], 1))[-du:].all():
-        raise ValueError(
-            "u is poorly exciting: it is a fixed feedback of y, so add an independent signal to it"
-        )
+        raise ValueError("u is poorly exciting: it is a fixed feedback of y, so add an independent signal to it")
     return range(order or 1, excited + 1)

@@ -52,9 +52,7 @@ class LinearController(CompiledController):
             if array.ndim < 2 and array.size == np.prod(shape) == max(shape):
                 array = array.reshape(shape)
             if array.shape != shape:
-                raise ValueError(
-                    f"the controller's {name} must have shape {shape}, but has shape {array.shape}"
-                )
+                raise ValueError(f"the controller's {name} must have shape {shape}, but has shape {array.shape}")
             return cast(array, self.D.dtype)
 
         self.A, self.B, self.C = block(A, "A", ds, ds), block(B, "B", ds, dy), block(C, "C", du, ds)

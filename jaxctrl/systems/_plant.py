@@ -88,9 +88,7 @@ class LinearSystem(Plant):
         return cls(A, B, rates.C, x0=rates.x0)
 
     @classmethod
-    def from_statespace(
-        cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None
-    ) -> "LinearSystem":
+    def from_statespace(cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None) -> "LinearSystem":
         """Convert a python-control or SciPy state-space system. A continuous one needs `dt`."""
         if not all(hasattr(sys, name) for name in ("A", "B", "C", "D", "dt")):
             raise ValueError(
@@ -113,11 +111,11 @@ class LinearSystem(Plant):
         return cls(sys.A, sys.B, sys.C, x0=x0)
 
     @property
-    def dy(self) -> int:
+    def dy(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.C.shape[-2]
 
     @property
-    def du(self) -> int:
+    def du(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.B.shape[-1]
 
     def advance(self, x: State, u: Float[Array, " du"]) -> State:
@@ -158,9 +156,7 @@ class NonlinearSystem(Plant):
             raise ValueError(f"x0 must be a vector, but has shape {self.x0.shape}")
         after = jax.eval_shape(lambda x: jnp.asarray(self.dynamics(x, jnp.zeros(self.du, x.dtype))), self.x0)
         if after.shape != self.x0.shape:
-            raise ValueError(
-                f"dynamics must return the shape of x0, {self.x0.shape}, but returns {after.shape}"
-            )
+            raise ValueError(f"dynamics must return the shape of x0, {self.x0.shape}, but returns {after.shape}")
         self.dy = jax.eval_shape(lambda x: jnp.asarray(self.output(x)), self.x0).size
 
     @classmethod

@@ -39,9 +39,7 @@ def solve_dare(A: Values, B: Values, Q: Values, R: Values, S: Values | None = No
     for name, value, size in (("Q", Q, plant.dx), ("R", R, plant.du)):
         weight = as_array(value, name)
         if weight.ndim > 2 or weight.shape != (size,) * weight.ndim:
-            raise ValueError(
-                f"{name} must be a scalar, a diagonal or of shape ({size}, {size}), not {weight.shape}"
-            )
+            raise ValueError(f"{name} must be a scalar, a diagonal or of shape ({size}, {size}), not {weight.shape}")
         if weight.ndim == 2:
             check_symmetric(weight, name, semidefinite=False)
         weights.append(weight)
@@ -59,9 +57,7 @@ def solve_dare(A: Values, B: Values, Q: Values, R: Values, S: Values | None = No
 
 @compiled
 def _solve_expanded(A: Square, B: Tall, Q: Array, R: Array, S: Tall) -> Square:
-    return stabilising_solution(
-        A, B, dense(expand_weight(Q, len(A), "Q")), dense(expand_weight(R, B.shape[1], "R")), S
-    )
+    return stabilising_solution(A, B, dense(expand_weight(Q, len(A), "Q")), dense(expand_weight(R, B.shape[1], "R")), S)
 
 
 def optimal_gain(X: Square, A: Square, B: Tall, R: Array, S: Array | float = 0.0) -> Float[Array, "m n"]:
@@ -74,9 +70,7 @@ def _double(A: Square, G: Square, H: Square) -> Square:
 
     def step(state: Any) -> Any:
         A, G, H, count, _ = state
-        solved_A, solved_G = jnp.split(
-            jnp.linalg.solve(identity_like(A) + G @ H, jnp.concatenate([A, G], 1)), 2, 1
-        )
+        solved_A, solved_G = jnp.split(jnp.linalg.solve(identity_like(A) + G @ H, jnp.concatenate([A, G], 1)), 2, 1)
         change = symmetric(A.T @ H @ solved_A)
         moving = norm(change) > jnp.finfo(A.dtype).eps * norm(H)
         return (

@@ -1,0 +1,43 @@
+"""Small problems that many tests share, so that they share compiled programs too."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import jaxctrl as jc
+
+HERE = Path(__file__).parent
+
+
+def cases(name):
+    return json.loads((HERE / "cases" / f"{name}.json").read_text())
+
+
+def plant():
+    return jc.LinearSystem([[0.9, 0.2], [0.0, 0.8]], [[0.0], [1.0]], [[1.0, 0.0]])
+
+
+def cost():
+    return jc.Quadratic(1.0, 0.1)
+
+
+def task(scale=1.0):
+    return jc.Task(plant(), cost(), scale * (jc.Sinusoid(30) + jc.Gaussian(0.1)), scale * jc.Gaussian(0.05))
+
+
+def controller(**settings):
+    return jc.drc_ons(plant(), cost(), **(dict(memory=4) | settings))
+
+
+def by_hand(task, controller, run, key=None):
+    """The inputs from stepping `act` and `update` in NumPy on a run's disturbances, and the last state."""
+    A, B, C, x = (np.asarray(part) for part in (task.plant.A, task.plant.B, task.plant.C, task.plant.x0))
+    state, inputs = controller.init(key), []
+    for w, e in zip(np.asarray(run.w), np.asarray(run.e), strict=True):
+        u, state = controller.act(state, C @ x + e)
+        u = np.asarray(u) if task.input_limits is None else np.clip(u, *np.asarray(task.input_limits))
+        state, _ = controller.update(state, u, task.cost)
+        x = A @ x + B @ u + w
+        inputs.append(u)
+    return np.array(inputs), state

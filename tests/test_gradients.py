@@ -1,0 +1,89 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import oracles
+import problems
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxctrl as jc
+
+STEPS = 72
+rng = np.random.default_rng(0)
+A, B, C = oracles.random_plant(rng, 2, 2, 2, 0.7)
+W = np.sin(0.4 * np.arange(STEPS))[:, None] + 0.3 * rng.normal(size=(STEPS, 2))
+POINT = dict(step_size=0.8, regularizer=3.0, radius=1.0, Q=np.array([1.0, 2.0]), R=0.3, A=A, B=B, C=C, w=W)
+
+
+def assert_matches_differences(function, point, forward):
+    """Along a random direction in each argument."""
+    point = jax.tree.map(jnp.asarray, point)
+    gradient = jax.tree.map(np.asarray, function(point)[1])
+    for name, value in point.items():
+        direction = np.random.default_rng(1).normal(size=value.shape)
+        up, down = (function(point | {name: value + size * direction})[0] for size in (1e-5, -1e-5))
+        slope = np.sum(gradient[name] * direction)
+        assert_allclose(slope, (up - down) / 2e-5, rtol=1e-5, atol=1e-7, err_msg=name)
+        if forward is not None:
+            tangent = jax.tree.map(jnp.zeros_like, point) | {name: jnp.asarray(direction)}
+            assert_allclose(forward(point, tangent), slope, rtol=1e-7, atol=1e-9, err_msg=name)
+
+
+def test_regret_through_the_projection_the_riccati_equations_and_hindsight():
+    def regret(p):
+        plant, cost = jc.LinearSystem(p["A"], p["B"], p["C"]), jc.Quadratic(p["Q"], p["R"])
+        controller = jc.drc_ons(
+            plant, cost, memory=2, **{name: p[name] for name in ("step_size", "regularizer", "radius")}
+        )
+        task = jc.Task(plant, cost, jc.Replay(p["w"]))
+        run = jc.simulate(task, controller, steps=STEPS)
+        return jc.regret(run, jc.best_in_hindsight(task, controller, run))[-1]
+
+    function = jax.jit(jax.value_and_grad(regret))
+    for radius, active in ((0.05, True), (100.0, False)):
+        assert_matches_differences(function, POINT | dict(radius=radius), None)
+        assert (function(jax.tree.map(jnp.asarray, POINT | dict(radius=radius)))[1]["radius"] != 0) == active
+    assert all(
+        np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(jax.tree.map(jnp.asarray, POINT | dict(w=0 * W))))
+    )
+
+
+def test_cost_under_the_default_rule_in_both_modes_with_the_model_held_fixed():
+    def total(p):
+        cost = jc.Quadratic(1.0, 0.3)
+        controller = jc.drc_ons(jc.LinearSystem(A, B, C), cost, nominal=jc.static_feedback(p["K"]), memory=2)
+        return jc.simulate(
+            jc.Task(jc.LinearSystem(p["A"], B, C), cost, jc.Replay(p["w"])), controller, steps=STEPS
+        ).cost.sum()
+
+    function, point = jax.jit(jax.value_and_grad(total)), dict(K=0.02 * np.ones((2, 2)), A=A, w=W)
+    assert_matches_differences(function, point, jax.jit(lambda point, tangent: jax.jvp(total, (point,), (tangent,))[1]))
+    assert all(
+        np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(jax.tree.map(jnp.asarray, point | dict(w=0 * W))))
+    )
+
+
+LEARNERS = {
+    "adam": lambda x: jc.Optax(optax.adam, learning_rate=x),
+    "gradient descent": lambda x: jc.GradientDescent(power=x),
+    "ons": lambda x: jc.OnlineNewtonStep(x, 1.0),
+    **{
+        geometry: lambda x, geometry=geometry: jc.ParameterFree(geometry, initial_wealth=x)
+        for geometry in oracles.NORMS
+    },
+}
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_every_learner_has_finite_derivatives_after_a_zero_gradient(name):
+    def total(p):
+        plant, cost = jc.LinearSystem(0.7, 1.0), problems.cost()
+        controller = jc.drc(
+            plant, cost, LEARNERS[name](p["x"]), nominal=jc.static_feedback(0.0), memory=2, back_off=False
+        )
+        return jc.simulate(jc.Task(plant, cost, jc.Replay(p["scale"] * W[:, 0])), controller, steps=32).cost.sum()
+
+    function = jax.jit(jax.value_and_grad(total))
+    assert_matches_differences(function, dict(x=0.1, scale=1.0), None)
+    assert jax.tree.leaves(function(dict(x=jnp.asarray(0.1), scale=jnp.asarray(0.0)))) == [0, 0, 0]
