@@ -1,6 +1,9 @@
-"""The baseline's workloads, posed through jaxctrl's public interface."""
+"""The baseline's workloads, posed through jaxctrl's public interface, and how they are timed."""
 
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -25,18 +28,37 @@ def seeds_of(size: Workload) -> int:
     return size.cpu_seeds if jax.default_backend() == "cpu" else size.gpu_seeds
 
 
-def seconds(call, repeats: int = 5, budget: float = 3.0) -> float:
-    """The median time of a call after a first one that compiles. Slow calls are repeated less."""
+def baseline_of(size: Workload, seeds: int, plant_seed: int = 0):
+    run, keys = experiment(size, plant_seed), jax.random.split(jax.random.key(0), seeds)
+    return jax.default_matmul_precision("highest")(lambda: run(keys))
+
+
+def seconds(call, repeats: int = 9, budget: float = 4.0) -> float:
+    """The median time of a call after a first one that compiles. Slow calls are repeated less, but twice."""
     jax.block_until_ready(call())
     times = []
-    while len(times) < repeats and sum(times) < budget:
+    while len(times) < 2 or (len(times) < repeats and sum(times) < budget):
         started = time.perf_counter()
         jax.block_until_ready(call())
         times.append(time.perf_counter() - started)
     return float(np.median(times))
 
 
-def baseline_seconds(size: Workload, seeds: int, plant_seed: int = 0) -> float:
-    with jax.default_matmul_precision("highest"):
-        run, keys = experiment(size, plant_seed), jax.random.split(jax.random.key(0), seeds)
-        return seconds(lambda: run(keys))
+def row(case: str, call, count: float, unit: str = "us/step", against: str = "", rival=None) -> dict:
+    """A timing per `count` units. `rival` is a call, or a time per unit; `speedup` is its time over ours."""
+    scale = dict(us=1e6, ms=1e3)[unit[:2]] / count
+    found = dict(case=case, value=seconds(call) * scale, unit=unit)
+    if rival is None:
+        return found
+    theirs = seconds(rival) * scale if callable(rival) else rival
+    return found | dict(against=against, theirs=theirs, speedup=theirs / found["value"])
+
+
+def in_fresh_process(script: str) -> float:
+    """The number that a script prints, with these names, the baseline's workloads and no compiled programs."""
+    preamble = "from workloads import *; from textbook import WORKLOADS; import resource\n"
+    preamble += "jax.config.update('jax_enable_compilation_cache', False)\n"
+    done = subprocess.run(
+        [sys.executable, "-c", preamble + script], cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True
+    )
+    return float(done.stdout)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from equinox.internal import unvmap_any
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool
 
@@ -25,10 +26,20 @@ def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     return unvmap_any(flag)
 
 
+def kept(tree: T) -> T:
+    """Mark the result of an iterative solve, so that `rematerialised` code does not solve again."""
+    return jax.tree.map(lambda leaf: checkpoint_name(leaf, "solved"), tree)
+
+
+def rematerialised(function: Callable[..., T]) -> Callable[..., T]:
+    """In reverse mode, compute the intermediates again rather than store them, apart from what is `kept`."""
+    return jax.checkpoint(function, policy=jax.checkpoint_policies.save_only_these_names("solved"))
+
+
 def rarely(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """`work()` where needed, at no cost when no lane needs it. `work` must be finite in the other lanes."""
     # Without the checkpoint, reverse mode would fill the residuals of `work` on every idle call.
-    busy = jax.checkpoint(lambda: select(needed, work(), otherwise))
+    busy = rematerialised(lambda: select(needed, work(), otherwise))
     return lax.cond(any_lane(needed), busy, lambda: otherwise)
 
 

@@ -34,7 +34,8 @@ def test_first_order_drc_needs_no_tuning_at_any_scale():
 
 def test_spectral_features_and_a_bias_act_as_stated():
     basis = np.asarray(jc.spectral_basis(4, 24))
-    hankel = la.hankel(*np.split([2 / (n**3 - n) for n in [*range(2, 26), *range(25, 49)]], 2))
+    entries = [2 / (n**3 - n) for n in range(2, 49)]
+    hankel = la.hankel(entries[:24], entries[23:])
     assert_allclose(basis @ hankel @ basis.T, np.diag(la.eigvalsh(hankel)[::-1][:4]), atol=1e-12)
     task, zero = jc.Task(problems.plant(), problems.cost(), jc.Gaussian(0.3) + 1.0), jc.static_feedback(0.0)
     controller = jc.drc_ons(task.plant, task.cost, nominal=zero, basis=basis, bias=2.0)

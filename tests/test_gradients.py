@@ -16,9 +16,13 @@ W = np.sin(0.4 * np.arange(STEPS))[:, None] + 0.3 * rng.normal(size=(STEPS, 2))
 POINT = dict(step_size=0.8, regularizer=3.0, radius=1.0, Q=np.array([1.0, 2.0]), R=0.3, A=A, B=B, C=C, w=W)
 
 
+def as_arrays(point):
+    return jax.tree.map(lambda value: jnp.asarray(value, np.float64), point)
+
+
 def assert_matches_differences(function, point, forward):
     """Along a random direction in each argument."""
-    point = jax.tree.map(jnp.asarray, point)
+    point = as_arrays(point)
     gradient = jax.tree.map(np.asarray, function(point)[1])
     for name, value in point.items():
         direction = np.random.default_rng(1).normal(size=value.shape)
@@ -43,10 +47,8 @@ def test_regret_through_the_projection_the_riccati_equations_and_hindsight():
     function = jax.jit(jax.value_and_grad(regret))
     for radius, active in ((0.05, True), (100.0, False)):
         assert_matches_differences(function, POINT | dict(radius=radius), None)
-        assert (function(jax.tree.map(jnp.asarray, POINT | dict(radius=radius)))[1]["radius"] != 0) == active
-    assert all(
-        np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(jax.tree.map(jnp.asarray, POINT | dict(w=0 * W))))
-    )
+        assert (function(as_arrays(POINT | dict(radius=radius)))[1]["radius"] != 0) == active
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(as_arrays(POINT | dict(w=0 * W)))))
 
 
 def test_cost_under_the_default_rule_in_both_modes_with_the_model_held_fixed():
@@ -59,9 +61,7 @@ def test_cost_under_the_default_rule_in_both_modes_with_the_model_held_fixed():
 
     function, point = jax.jit(jax.value_and_grad(total)), dict(K=0.02 * np.ones((2, 2)), A=A, w=W)
     assert_matches_differences(function, point, jax.jit(lambda point, tangent: jax.jvp(total, (point,), (tangent,))[1]))
-    assert all(
-        np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(jax.tree.map(jnp.asarray, point | dict(w=0 * W))))
-    )
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(as_arrays(point | dict(w=0 * W)))))
 
 
 LEARNERS = {
@@ -86,4 +86,4 @@ def test_every_learner_has_finite_derivatives_after_a_zero_gradient(name):
 
     function = jax.jit(jax.value_and_grad(total))
     assert_matches_differences(function, dict(x=0.1, scale=1.0), None)
-    assert jax.tree.leaves(function(dict(x=jnp.asarray(0.1), scale=jnp.asarray(0.0)))) == [0, 0, 0]
+    assert jax.tree.leaves(function(as_arrays(dict(x=0.1, scale=0.0)))) == [0, 0, 0]

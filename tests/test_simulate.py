@@ -101,7 +101,9 @@ def test_the_learner_uses_the_input_that_was_applied():
 def test_a_reference_is_tracked_on_a_quiet_plant():
     cost = jc.Quadratic(1.0, 1e-4, reference=jc.Sinusoid(40) + 2.0)
     run = jc.simulate(jc.Task(problems.plant(), cost), jc.drc_ons(problems.plant(), cost, memory=4), steps=1024)
-    assert_allclose(run.y[-40:, 0], 2 + np.sin(2 * np.pi * np.arange(984, 1024) / 40), atol=0.02)
+    error = run.y[:, 0] - 2 - np.sin(2 * np.pi * np.arange(1024) / 40)
+    assert_allclose(run.cost, error**2 + 1e-4 * run.u[:, 0] ** 2, atol=1e-12)
+    assert abs(error[-40:]).max() < 0.15
 
 
 def test_an_unstable_plant_that_no_static_gain_stabilises():

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import oracles
 import pandas as pd
+import problems
 import published
 import pytest
 import scipy.signal
@@ -9,7 +10,6 @@ from numpy.testing import assert_allclose
 
 import jaxctrl as jc
 
-COST = jc.Quadratic(1.0, 0.1)
 A, B, C = oracles.random_plant(np.random.default_rng(3), 4, 2, 2, 0.9)
 
 
@@ -40,8 +40,8 @@ def test_the_error_estimate_has_the_right_size(seed):
 
 
 def test_drc_ons_takes_a_model_in_place_of_the_plant():
-    task = jc.Task(jc.LinearSystem(A, B, C), COST, jc.Sinusoid(30) + jc.Gaussian(0.1))
-    controller = jc.drc_ons(jc.identify(*record(2000, 0.1)), COST, memory=4)
+    task = jc.Task(jc.LinearSystem(A, B, C), problems.cost(), jc.Sinusoid(30) + jc.Gaussian(0.1))
+    controller = jc.drc_ons(jc.identify(*record(2000, 0.1)), problems.cost(), memory=4)
     learned, nominal = (
         jc.simulate(task, rival, steps=1024, key=0).cost[512:].sum() for rival in (controller, controller.nominal)
     )
@@ -60,11 +60,11 @@ def test_a_model_of_the_recorded_robot_arm_predicts_its_output():
 @pytest.mark.parametrize("static", [True, False])
 def test_the_papers_estimator_is_plain_least_squares(static):
     plant = jc.LinearSystem(A / 2, B, C)
-    nominal = jc.static_feedback(0.03 * np.ones((2, 2))) if static else jc.lqg(plant, COST)
+    nominal = jc.static_feedback(0.03 * np.ones((2, 2))) if static else jc.lqg(plant, problems.cost())
     controller = jc.drc_ons_unknown(
-        nominal, COST, steps=400, estimator="paper", horizon=8, exploration_steps=200, memory=2, radius=1.0
+        nominal, problems.cost(), steps=400, estimator="paper", horizon=8, exploration_steps=200, memory=2, radius=1.0
     )
-    run = jc.simulate(jc.Task(plant, COST, jc.Sinusoid(30, 0.1)), controller, steps=400, key=0)
+    run = jc.simulate(jc.Task(plant, problems.cost(), jc.Sinusoid(30, 0.1)), controller, steps=400, key=0)
     c, s, rows = jax.tree.map(np.asarray, nominal), np.zeros(len(nominal.A)), []
     for y, u in zip(np.asarray(run.y[:200]), np.asarray(run.u), strict=False):
         feedback = c.C @ s + c.D @ y
@@ -88,8 +88,8 @@ def random_outcome(seed):
     process = (jc.Sinusoid(rng.uniform(6, 100), phase=rng.uniform(0, 7, 8)) + jc.Gaussian(0.1)) * 10 ** rng.uniform(
         -3, 3
     )
-    task, nominal = jc.Task(plant, COST, process), jc.static_feedback(np.zeros((du, dy)))
-    controller = jc.drc_ons_unknown(nominal, COST, steps=20_000)
+    task, nominal = jc.Task(plant, problems.cost(), process), jc.static_feedback(np.zeros((du, dy)))
+    controller = jc.drc_ons_unknown(nominal, problems.cost(), steps=20_000)
     run, idle = (jc.simulate(task, rival, steps=20_000, key=seed) for rival in (controller, nominal))
     best = jc.best_in_hindsight(task, controller, run).rollout
     return float(jc.regret(idle, run)[-1] / jc.regret(idle, best)[-1]), float(run.cost.sum() / idle.cost.sum())
@@ -107,9 +107,9 @@ def test_the_defaults_capture_most_of_the_saving_on_random_plants(seeds):
 
 def test_the_defaults_wait_for_a_disturbance_and_work_under_a_dynamic_nominal():
     plant = jc.LinearSystem(1.2 * A, B, C)
-    nominal, t = jc.lqg(plant, COST), np.arange(4096)[:, None]
+    nominal, t = jc.lqg(plant, problems.cost()), np.arange(4096)[:, None]
     w = (np.sin(0.2 * t + np.arange(4)) + 0.1 * np.random.default_rng(0).normal(size=(4096, 4))) * (t > 500)
-    task = jc.Task(plant, COST, jc.Replay(w))
-    run = jc.simulate(task, jc.drc_ons_unknown(nominal, COST, steps=4096, memory=4), steps=4096)
+    task = jc.Task(plant, problems.cost(), jc.Replay(w))
+    run = jc.simulate(task, jc.drc_ons_unknown(nominal, problems.cost(), steps=4096, memory=4), steps=4096)
     assert not run.u[:500].any()
     assert run.cost[3000:].sum() < 0.5 * jc.simulate(task, nominal, steps=4096).cost[3000:].sum()

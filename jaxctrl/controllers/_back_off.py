@@ -1,8 +1,8 @@
 """Noticing that a learned filter makes things worse, as it can when the model is wrong, and reining it in.
 
 A wrong model lets the filter feed on its own output, so the cost of doing nothing, as the model estimates
-it, grows along with the real one. The yardstick is therefore a ceiling that may rise only polynomially with
-time. When the real cost passes it, the filter pauses, which shows whether it or the world was the cause.
+it, grows along with the real one. The yardstick is therefore a ceiling on past costs that may rise only
+polynomially with time. When the real cost passes it, the filter pauses, which shows whether it or the world was the cause.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from .._arrays import select
 from .._signals import PAGE
 
-_ACUTE = 32.0  # Times the ceiling that one page may cost.
-_CHRONIC = 2.0  # Times the ceiling that pages may cost on average.
+_ACUTE = 16.0  # Times the ceiling that one page may cost.
+_HARMFUL = 1.5  # The same, while the filter costs this many times the nominal even by the model's account.
+_CHRONIC = 3.0  # Times the ceiling that pages may cost on average.
 _SUDDEN = 16.0  # No instability grows this much in one step, so such a jump comes from outside.
 _FADING = 0.998  # Per page, so that an early peak does not excuse trouble for ever.
 _PROBATION = 16  # Quiet pages before a strike is forgiven; it doubles with every alarm.
@@ -46,13 +47,15 @@ class Watch(NamedTuple):
     ) -> tuple["Watch", Bool[Array, ""]]:
         """Take in steps t to t + n - 1, within one page. Also says whether they must be taken one at a time."""
         spent, felt = lax.stop_gradient((costs.sum(), nominal.sum()))
-        acute = (self.gain > 0) & (self.ceiling > 0) & (self.spent + spent > _ACUTE * self.ceiling)
-        sudden = felt > _SUDDEN * (self.felt + self.peak)
         watch = self._replace(spent=self.spent + spent, felt=self.felt + felt)
+        suspect = (self.gain > 0) & (self.ceiling > 0) & (watch.spent > _HARMFUL * self.ceiling)
         if len(costs) == 1:
-            restarted = watch._replace(ceiling=jnp.zeros_like(spent), age=jnp.int32(0))
-            watch = select(acute, select(sudden, restarted, watch._paused(watch.spent)), watch)
-        return select((t + len(costs)) % PAGE == 0, watch._turned(), watch), acute
+            harmful = watch.spent > _HARMFUL * watch.felt
+            sudden = ~harmful & (self.alarms == 0) & (spent > _SUDDEN * (self.spent + self.ceiling))
+            restarted = watch._replace(ceiling=_SUDDEN * PAGE * spent, age=jnp.int32(0))
+            alarm = suspect & (harmful | (watch.spent > _ACUTE * self.ceiling))
+            watch = select(alarm, select(sudden, restarted, watch._paused(watch.spent)), watch)
+        return select((t + len(costs)) % PAGE == 0, watch._turned(), watch), suspect
 
     def _paused(self, trigger: Array) -> "Watch":
         pages = 1 + (1 << jnp.minimum(2 * self.strikes, 20).astype(jnp.int32))
@@ -60,18 +63,22 @@ class Watch(NamedTuple):
 
     def _turned(self) -> "Watch":
         """The state at the start of the next page."""
-        paused, due, dtype = self.gain == 0, self.wait == 1, self.gain.dtype
-        peak, fresh = jnp.maximum(self.felt, _FADING * self.peak), self.ceiling == 0
+        paused, dtype = self.gain == 0, self.gain.dtype
+        # A pause lasts until the loop has calmed down. Meanwhile `average` is the page before.
+        calming = paused & (self.spent < 0.8 * self.average)
+        due = (self.wait == 1) & ~calming
+        peak, fresh = jnp.maximum(jnp.minimum(self.spent, self.felt), _FADING * self.peak), self.ceiling == 0
         age = jnp.where(fresh, 1, self.age + 1)
-        ceiling = jnp.where(fresh, peak, jnp.minimum(peak, self.ceiling * (1 + 1 / age.astype(dtype)) ** 4))
-        average = 0.875 * self.average + 0.125 * self.spent
+        growth = jnp.where(paused | (self.spent > self.felt), 1, (1 + 1 / age.astype(dtype)) ** 4)
+        ceiling = jnp.where(fresh, peak, jnp.minimum(peak, growth * self.ceiling))
+        average = jnp.where(paused, self.spent, 0.875 * self.average + 0.125 * self.spent)
         # A cost that stayed high through the pause was probably the world's doing.
         verdict = jnp.where(self.spent < self.trigger / 2, 1, 0.5).astype(dtype)
         strikes = jnp.where(due, jnp.maximum(self.strikes + jnp.where(paused, verdict, -1), 0), self.strikes)
         gain = jnp.where(due, jnp.exp2(-jnp.floor(jnp.minimum(strikes, 40))), self.gain)
-        wait = jnp.where(due, _PROBATION << jnp.minimum(self.alarms, 20), jnp.maximum(self.wait - 1, 0))
-        measured = jnp.maximum(self.spent, self.ceiling)
-        peak, ceiling, average = select(paused & due, (measured, measured, self.spent), (peak, ceiling, average))
+        wait = jnp.where(due, _PROBATION << jnp.minimum(self.alarms, 20), self.wait - (self.wait > 1).astype(jnp.int32))
+        measured = jnp.clip(self.ceiling, self.spent, 4 * self.spent)
+        peak, ceiling = select(paused & due, (measured, measured), (peak, ceiling))
         zero = jnp.zeros((), dtype)
         turned = Watch(gain, zero, zero, peak, ceiling, average, self.trigger, strikes, age, self.alarms, wait)
         return select(~paused & (age > 8) & (average > _CHRONIC * ceiling), turned._paused(average), turned)

@@ -141,7 +141,7 @@ class Explorer(CompiledController):
         horizon, extra, omega = len(blank) - 1, record[:, -du:], slice(-dy, None)
         if self.order:
             y, u = record[:, :dy], record[:, dy : dy + du]
-            estimate = fit_loop(u, y, self.blank.nominal, range(1, self.order + 1), 2 * horizon)
+            estimate = fit_loop(u, y, extra, self.blank.nominal, self.order, jnp.arange(1, self.order + 1), 2 * horizon)
             taps, last = estimate.trusted(horizon, slice(dy))
             error = estimate.error_up_to(last, omega)
         else:

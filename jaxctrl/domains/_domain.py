@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_array, as_numpy, compiled, in_float64, is_traced, precise
-from .._lanes import any_lane
+from .._lanes import any_lane, rematerialised
 from .._linalg import check_symmetric, symmetric
 from ._metrics import Diagonal, Metric, check_dense, factor
 from ._newton import Jacobian, ProjectionReport, project_weighted
@@ -70,7 +70,7 @@ class Domain(eqx.Module):
         outside = self.may_exclude(point)
         inside = Projection(point, ProjectionReport.exact(point, point))
 
-        @jax.checkpoint
+        @rematerialised
         def solve() -> Projection:
             if metric is None:
                 result = _clip(self, point)

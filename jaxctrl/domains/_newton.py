@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import divide, norm, precise, select
-from .._lanes import only_where
+from .._lanes import kept, only_where
 from .._linalg import identity_like, inverse
 from ._metrics import Diagonal, Factor, Factored
 
@@ -183,7 +183,7 @@ def _implicit_rule(primals: Any, tangents: Any) -> Any:
     """Differentiate the optimality condition p - point + V'V y = 0, not the iterations."""
     domain, metric, point, _ = primals
     d_domain, d_metric, d_point, _ = tangents
-    projection, report = project_weighted(*primals)
+    projection, report = kept(project_weighted(*primals))
     S, V, dV = metric.root(), metric.V.T, d_metric.V.T
     p, y = projection.ravel(), report.multiplier
     sigma = lax.stop_gradient(_balance(norm(S) / norm(V), p, y))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from .._arrays import cast, is_traced, select
 from .._controller import Controller
-from .._lanes import any_lane
+from .._lanes import any_lane, rematerialised
 from .._signals import PAGE, Seen
 from .._stages import weigh
 from .._status import Fault, Status, StepInfo, fault_if
@@ -77,7 +77,7 @@ def advance(
         active = (times >= begin) & (times < end)
         # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
         inner = state.x, state.controller, state.v, state.status.ok
-        (x, controller, v, _), (vs, w, e, info) = lax.scan(jax.checkpoint(loop.page), inner, (times, w, e, active))
+        (x, controller, v, _), (vs, w, e, info) = lax.scan(rematerialised(loop.page), inner, (times, w, e, active))
         times, vs, w, e, info, active = jax.tree.map(
             lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (times, vs, w, e, info, active)
         )
@@ -166,7 +166,7 @@ class _Loop:
             select(active.any(), (leap.x, leap.state, leap.v[-1]), (x, state, v)),
             (leap.v, w, e, leap.info),
         )
-        carry, outputs = lax.cond(needed, jax.checkpoint(stepwise), lambda: leapt)
+        carry, outputs = lax.cond(needed, rematerialised(stepwise), lambda: leapt)
         return (*carry, alive & jnp.isfinite(carry[2]).all()), outputs
 
     def review(

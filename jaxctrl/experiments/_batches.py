@@ -1,5 +1,6 @@
 """Cutting many runs into batches, and spreading them over cores, devices and processes."""
 
+import functools
 import math
 import pickle
 import threading
@@ -51,12 +52,13 @@ def batch_size_for(count: int, lane_bytes: float, hot_bytes: float, requested: i
     return devices * math.ceil(size / devices)
 
 
-def across_lanes(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Map over a leading axis, which is sharded if there are several devices."""
+def across_lanes(function: Callable[[Any], Any], in_turn: bool = False) -> Callable[[Any], Any]:
+    """Map over a leading axis, at once or `in_turn`. It is sharded if there are several devices."""
+    mapped = functools.partial(jax.lax.map, function) if in_turn else jax.vmap(function)
     if jax.local_device_count() == 1:
-        return jax.vmap(function)
+        return mapped
     mesh, lanes = Mesh(np.array(jax.local_devices()), "lanes"), PartitionSpec("lanes")
-    return jax.shard_map(jax.vmap(function), mesh=mesh, in_specs=(lanes,), out_specs=lanes, check_vma=False)
+    return jax.shard_map(mapped, mesh=mesh, in_specs=(lanes,), out_specs=lanes, check_vma=False)
 
 
 @contextmanager

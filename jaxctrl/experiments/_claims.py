@@ -54,7 +54,8 @@ def log_regret(steps: int = 30_000, seeds: int = 8) -> Report:
     horizons = np.geomspace(steps / 100, steps, 7).round().astype(int)
 
     def curve(case: Any, seed: Array) -> Any:
-        return {"regret": regret_curve(*case, simulate(*case, steps=steps, key=seed), horizons)}
+        task, controller = case
+        return {"regret": regret_curve(task, controller, simulate(task, controller, steps=steps, key=seed), horizons)}
 
     results = sweep(curve, case=cases, seed=seeds).rename(regret_dim0="steps").assign_coords(steps=horizons)
     mean = results.regret.mean("seed")
@@ -103,13 +104,13 @@ def model_error(steps: int = 50_000, seeds: int = 8) -> Report:
     task = Task(plant, cost, Sinusoid(_WAVE) + Gaussian(0.3))
 
     def excess(error: Array, seed: Array) -> Any:
-        # This model's response is off by `error` in the l1-operator norm.
-        build = lambda model: drc_ons(model, cost, nominal=nominal, memory=4, domain=Ball(2.0))
-        wrong, right = (
-            simulate(task, build(model), steps=steps, key=seed, save=())
-            for model in (LinearSystem(0.5, 1 + error / 2), plant)
-        )
-        return {"excess_regret": (wrong.cost - right.cost).sum()}
+        def costs(model: LinearSystem) -> Array:
+            return simulate(task, drc_ons(model, cost, nominal=nominal, memory=8), steps=steps, key=seed, save=()).cost
+
+        # Either model's response is off by `error` in the l1-operator norm. The mean over the two signs leaves
+        # out a first-order term, which has no fixed sign and is no part of the claim.
+        wrong = jax.vmap(lambda sign: costs(LinearSystem(0.5, 1 + sign * error / 2)))(jnp.array([-1.0, 1.0]))
+        return {"excess_regret": (wrong.mean(0) - costs(plant)).sum()}
 
     return _power_law(sweep(excess, error=np.geomspace(0.04, 0.32, 4), seed=seeds), "error", "excess_regret", 2)
 

@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 
 from .._arrays import as_callable, as_count, as_host, compiled, precise
+from .._lanes import on_cpu
 from .._status import Status
 from ..evaluation._simulate import Rollout
 from ._axes import Axis, Group
@@ -32,6 +33,7 @@ from ._checkpoints import Checkpoints
 from ._storage import FAULT_FLAGS, describe, provenance, save_results, unskippable
 
 _MAX_POINTS, _MAX_LANE_BYTES = 10**8, 16 * 2**30
+_LAPACK = {value for value in vars(jax.lax.linalg).values() if isinstance(value, jax.extend.core.Primitive)}
 
 
 def sweep(
@@ -120,14 +122,18 @@ class _Block:
         waiting = np.flatnonzero(~done[points])
         if not len(waiting):
             return
-        lane = sum(heapq.nlargest(8, _array_sizes(self.traced.jaxpr.jaxpr))) + 1024
+        jaxpr = self.traced.jaxpr.jaxpr
+        sizes = (value.aval.size * value.aval.dtype.itemsize for step in _equations(jaxpr) for value in step.outvars)
+        # On a CPU, batched LAPACK calls in fn could deadlock; the library's own are already taken lane by lane.
+        in_turn = on_cpu() and any(step.primitive in _LAPACK for step in _equations(jaxpr, "custom_vmap_call"))
+        lane = sum(heapq.nlargest(8, sizes)) + 1024
         if lane > _MAX_LANE_BYTES:
             raise ValueError(f"fn needs about {lane / 2**30:.3g} GB at one point, past the limit of 16 GB")
 
         def work(batch: np.ndarray, tick: Any) -> Arrays:
             within = np.array(np.unravel_index(batch, tuple(map(len, positions))), np.int32)
             indices = dict(zip(self.groups, within, strict=True))
-            found = jax.device_get(_points(self.static, self.fn, self.stacked, indices))
+            found = jax.device_get(_points(self.static, self.fn, self.stacked, indices, in_turn))
             if checkpoints is not None:
                 checkpoints.add(points[batch], found)
             tick(1)
@@ -170,8 +176,8 @@ _point = jax.jit(precise(_evaluate), static_argnums=0)
 
 
 @compiled
-def _points(static: Any, fn: Any, stacked: Any, indices: Any) -> Any:
-    return across_lanes(lambda index: _point(static, fn, stacked, index))(indices)
+def _points(static: Any, fn: Any, stacked: Any, indices: Any, in_turn: bool) -> Any:
+    return across_lanes(lambda index: _point(static, fn, stacked, index), in_turn)(indices)
 
 
 def _named(output: Any, name: str = "") -> dict[str, Any]:
@@ -189,11 +195,12 @@ def _named(output: Any, name: str = "") -> dict[str, Any]:
     return {name or "value": jnp.asarray(output)}
 
 
-def _array_sizes(jaxpr: Any) -> Iterator[int]:
+def _equations(jaxpr: Any, closed: str = "") -> Iterator[Any]:
+    """Every operation of a program, apart from those inside the primitive named `closed`."""
     for equation in jaxpr.eqns:
-        yield from (variable.aval.size * variable.aval.dtype.itemsize for variable in equation.outvars)
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from _array_sizes(inner)
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params) if equation.primitive.name != closed else ():
+            yield from _equations(inner, closed)
 
 
 def _fingerprint(blocks: list[_Block], grid: list[Axis]) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._arrays import divide, norm, safe_sqrt
@@ -13,6 +14,7 @@ from ._linear_controller import LinearController, input_response
 from ._plant import LinearSystem
 
 _DRAWS = 8  # Models drawn from the fit's sampling distribution, whose spread is the error estimate.
+_WINDOW_LOSS = 35 / 18  # The factor by which a Hann window raises the variance of a fit.
 
 
 class Estimate(NamedTuple):
@@ -44,11 +46,12 @@ def lagged(signal: Float[Array, "steps c"], lags: int) -> Float[Array, "steps-la
 
 
 def regress(
-    regressors: Float[Array, "n k"], targets: Float[Array, "n q"], sizes: np.ndarray | None = None
+    regressors: Float[Array, "n k"], targets: Float[Array, "n q"], sizes: Int[Array, " choices"] | None = None, inflation: float = 1.0
 ) -> Float[Array, "1+draws k q"]:
     """The least-squares coefficients, then draws around them.
 
     Given `sizes`, only as many leading regressors are used as Akaike's criterion picks from among them.
+    `inflation` multiplies the variance, for rows that are not independent.
     """
     n, k = regressors.shape
     eps = jnp.finfo(regressors.dtype).eps
@@ -63,14 +66,15 @@ def regress(
     residual = jnp.sum((targets - basis @ loadings) ** 2, 0)
     used = jnp.ones(k, bool)
     if sizes is not None:
-        dropped = (np.arange(k)[None] >= sizes[:, None]).astype(loadings.dtype)
+        dropped = (jnp.arange(k)[None] >= sizes[:, None]).astype(loadings.dtype)
         floor = (100 * eps) ** 2 * jnp.sum(targets**2, 0) + jnp.finfo(eps.dtype).tiny
         misfit = jnp.log((residual + floor)[None] + dropped @ loadings**2).sum(1)
-        penalty = 2 * targets.shape[1] * sizes / (n - sizes - 1)
-        used = jnp.asarray(dropped)[jnp.argmin(misfit + penalty.astype(misfit.dtype))] == 0
+        counts = sizes.astype(misfit.dtype)
+        penalty = 2 * inflation * targets.shape[1] * counts / (n - counts - 1)
+        used = dropped[jnp.argmin(misfit + penalty)] == 0
     noise = np.random.default_rng(0).standard_normal((1 + _DRAWS, *loadings.shape)).astype(loadings.dtype)
     noise[0] = 0
-    spread = safe_sqrt(residual / (n - k))
+    spread = safe_sqrt(inflation * residual / (n - k))
     return to_basis @ jnp.where(used[None, :, None], loadings[None] + noise * spread[None, None], 0)
 
 
@@ -81,25 +85,51 @@ def fit_taps(inputs: Float[Array, "steps du"], outputs: Float[Array, "steps q"],
     return Estimate(taps[0], taps[1:])
 
 
+def _without_tones(rows: Float[Array, "n k"], y: Float[Array, "n dy"], probe: Float[Array, "n du"]) -> Array:
+    """A regression's rows in the frequency domain, less the bins where y has a tone that the probe lacks.
+
+    Left in, a tonal disturbance draws poles to the unit circle, and spoils the model just where it is needed.
+    """
+    window = np.hanning(len(rows) + 1)[:-1, None].astype(rows.dtype)
+    spectrum = lambda signal: jnp.fft.rfft(window * signal, axis=0)
+
+    def prominence(signal: Array) -> Array:
+        power = abs(spectrum(lax.stop_gradient(signal))) ** 2
+        return divide(power, jnp.median(_neighbours(power, 16), 1)).max(1)
+
+    tones = prominence(y) > 8 * jnp.maximum(_neighbours(prominence(probe), 1).max(1), 1)
+    # A constant offset fills the first two bins.
+    kept = ~_neighbours(tones, 3).any(1) & (jnp.arange(len(tones)) > 1)
+    bins = jnp.where(kept[:, None], spectrum(rows), 0)
+    return jnp.concatenate([bins.real, bins.imag])
+
+
+def _neighbours(values: Float[Array, "n ..."], reach: int) -> Float[Array, "n 2*reach+1 ..."]:
+    return values[np.clip(abs(np.arange(len(values))[:, None] + np.arange(-reach, reach + 1)), 0, len(values) - 1)]
+
+
 def fit_loop(
     u: Float[Array, "steps du"],
     y: Float[Array, "steps dy"],
+    probe: Float[Array, "steps du"],
     nominal: LinearController,
-    orders: range,
+    order: int,
+    choices: Array,
     length: int,
 ) -> Estimate:
     """The nominal loop's response from uex to [y; u; omega] up to lag `length`, on an ARX model of the plant.
 
-    Regressing on past outputs too keeps the model short for a slow plant, and whitens the disturbance.
+    Regressing on past outputs too keeps the model short for a slow plant, and whitens the disturbance. Its
+    order is the best of `choices`, which are at most `order`. `probe` is the part of u that is not feedback.
     """
-    (_, du), dy, order = u.shape, y.shape[1], orders[-1]
-    past = lagged(jnp.concatenate([y, u], 1), order)
-    sizes = 1 + (dy + du) * np.array(orders)
-    fits = regress(jnp.concatenate([jnp.ones_like(past[:, :1]), past], 1), y[order:], sizes)
+    du, dy = u.shape[1], y.shape[1]
+    rows = jnp.concatenate([y[order:], lagged(jnp.concatenate([y, u], 1), order)], 1)
+    rows = _without_tones(rows, y[order:], probe[order:])
+    fits = regress(rows[:, dy:], rows[:, :dy], (dy + du) * choices, _WINDOW_LOSS)
 
     def taps(fit: Array) -> Array:
         # The observer canonical form: block i of the state is what the past adds to y, i steps ahead.
-        blocks = fit[1:].reshape(order, dy + du, dy).mT.reshape(order * dy, dy + du)
+        blocks = fit.reshape(order, dy + du, dy).mT.reshape(order * dy, dy + du)
         shift = jnp.eye(order * dy, (order - 1) * dy, dtype=fit.dtype)
         A, C = jnp.concatenate([blocks[:, :dy], shift], 1), jnp.eye(dy, order * dy, dtype=fit.dtype)
         return input_response(LinearSystem(A, blocks[:, dy:], C), nominal).markov(length)

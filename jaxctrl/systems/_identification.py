@@ -39,7 +39,7 @@ class IdentifiedModel(eqx.Module):
         u, du = as_record(u, "u"), self.markov.shape[2]
         if u.shape[1] != du:
             raise ValueError(f"u must have shape (steps, {du}), but has shape {u.shape}")
-        return scipy.signal.fftconvolve(u[:, None], np.asarray(self.markov, float), axes=0)[: len(u)].sum(-1)
+        return _convolve(np.asarray(self.markov, float), u)
 
 
 def identify(u: Values, y: Values, *, order: int | None = None, horizon: int | None = None) -> IdentifiedModel:
@@ -63,7 +63,7 @@ def identify(u: Values, y: Values, *, order: int | None = None, horizon: int | N
     # In units of each channel's spread, so that the cut does not depend on the user's units.
     u_scale, y_scale = u.std(0), np.where(y.std(0) > 0, y.std(0), 1)
     scaled = (u - u.mean(0)) / u_scale, (y - y.mean(0)) / y_scale
-    taps, last, error = map(np.asarray, in_float64(_fit, np.float64, *scaled, orders, horizon))
+    taps, last, error = _best_fit(*scaled, orders, horizon)
     if last == 0:
         raise ValueError("y shows no response to u above its noise: record more steps, or use larger inputs")
     sizes = np.linalg.norm(taps, axis=(1, 2))
@@ -76,10 +76,30 @@ def identify(u: Values, y: Values, *, order: int | None = None, horizon: int | N
     return IdentifiedModel(as_array(taps[: last + 1] * units, "markov"), as_array(error * units.max(), "error"))
 
 
+def _best_fit(u: np.ndarray, y: np.ndarray, orders: range, horizon: int) -> list[np.ndarray]:
+    def fit(most: int) -> list[np.ndarray]:
+        found = in_float64(_fit, np.float64, u, y, orders[-1], np.minimum(orders, most), horizon)
+        return [np.asarray(part) for part in found]
+
+    fits = [fit(orders[-1])]
+    if fits[0][2] > 0.25 * np.linalg.norm(fits[0][0], axis=(1, 2)).sum():
+        # An input with few frequencies leaves a high order free to do anything at the others. Take the
+        # most certain of the models that, run freely, follow the record about as well as any.
+        fits += [fit(most) for most in (4, 6, 8, 12, 16, 24) if most in orders]
+    misses = np.array([(y - _convolve(taps, u))[len(y) // 2 :].std() for taps, _, _ in fits])
+    return min(
+        (fit for fit, miss in zip(fits, misses, strict=True) if miss <= 1.05 * misses.min()), key=lambda fit: fit[2]
+    )
+
+
+def _convolve(taps: np.ndarray, u: np.ndarray) -> np.ndarray:
+    return scipy.signal.fftconvolve(u[:, None], taps, axes=0)[: len(u)].sum(-1)
+
+
 @compiled
-def _fit(u: Array, y: Array, orders: range, horizon: int) -> tuple[Array, Array, Array]:
+def _fit(u: Array, y: Array, order: int, choices: Array, horizon: int) -> tuple[Array, Array, Array]:
     dy, open_loop = y.shape[1], static_feedback(np.zeros((u.shape[1], y.shape[1])))
-    estimate = fit_loop(u, y, open_loop, orders, 2 * horizon)
+    estimate = fit_loop(u, y, u, open_loop, order, choices, 2 * horizon)
     taps, last = estimate.trusted(horizon, slice(dy))
     return taps[:, :dy], last, estimate.error_up_to(last, slice(dy))
 
