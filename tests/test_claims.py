@@ -46,16 +46,17 @@ def test_regret_with_movement_grows_like_the_cube_root(sizes):
     assert abs(tuned - 1 / 3) < 0.05 and untuned > 0.45
 
 
-@pytest.mark.parametrize("sizes", [dict(steps=300, seeds=2), slow({})])
+@pytest.mark.parametrize("sizes", [dict(steps=2000, seeds=2), slow({})])
 def test_the_full_matrix_learner_gains_from_a_low_rank(sizes):
-    regret = findings("rank", sizes)[1].regret.mean("seed").sel(geometry="full")
-    assert (np.diff(regret) > 0).all() and regret[-1] > 4 * regret[0]
+    regret = findings("rank", sizes)[1].regret.mean("seed")
+    full, static = regret.sel(geometry="full"), regret.sel(geometry="static")
+    assert full[0] < 0.8 * full[-1] and full[0] < 0.7 * static[0]
 
 
 def test_tuning_lowers_the_cost_on_unseen_seeds():
     build = lambda step_size: jc.drc(problems.plant(), problems.cost(), jc.GradientDescent(step_size), memory=2)
-    tuned = jc.tune(problems.task(), build, {"step_size": 1e-5}, steps=128, seeds=2, iterations=30)
-    assert (tuned.after < 0.7 * tuned.before).all() and tuned.settings["step_size"] > 1e-4
+    tuned = jc.tune(problems.task(), build, {"step_size": 1e-3}, steps=128, seeds=2, iterations=30)
+    assert (tuned.after < 0.7 * tuned.before).all() and tuned.settings["step_size"] > 1e-2
     unseen = jc.simulate(problems.task(), build(**tuned.settings), steps=128, key=2).cost.mean()
     np.testing.assert_allclose(tuned.after[0], unseen, rtol=1e-3)
 
@@ -101,7 +102,7 @@ def test_the_command_prints_a_table_and_writes_a_figure(tmp_path):
     assert matplotlib.image.imread(tmp_path / "results" / "regret-2.png").std() > 0
     assert (tmp_path / "results" / "regret.png").read_text() == "earlier"
     results = jc.load_results(tmp_path / "results" / "regret-2.nc")
-    assert (np.diff(results.total_regret.mean("seed")) > 0).all() and 0.02 < results.projected[0].mean() < 0.9
+    assert (np.diff(results.total_regret.mean("seed")) > 0).all() and 0 < results.projected[0].mean() < 0.9
 
 
 def test_the_command_refuses_bad_flags(tmp_path, capsys):

@@ -75,7 +75,9 @@ LEARNERS = {
 }
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ("adam", "adagrad") else pytest.mark.slow) for name in LEARNERS]
+)
 def test_every_learner_has_finite_derivatives_after_a_zero_gradient(name):
     def total(p):
         plant, cost = jc.LinearSystem(0.7, 1.0), problems.cost()

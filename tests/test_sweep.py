@@ -10,6 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import problems
 import pytest
+import study
 import xarray as xr
 from numpy.testing import assert_allclose
 
@@ -64,7 +65,7 @@ def test_a_folder_refuses_another_experiment(tmp_path):
         with pytest.raises(ValueError, match="different experiment"):
             jc.sweep(fn, x=x, folder=tmp_path / "sweep")
     with pytest.raises(ValueError, match="other files"):
-        jc.sweep(jnp.sin, x=[1.0], folder=tmp_path)
+        jc.sweep(lambda x: x, x=[1.0], folder=tmp_path)
     xr.testing.assert_equal(jc.load_results(tmp_path / "sweep" / "results.nc"), first)
 
 
@@ -78,14 +79,7 @@ def start(*arguments, **environment):
     return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment)
 
 
-@pytest.fixture(scope="module")
-def undisturbed():
-    import study
-
-    return study.swept(), study.compared()
-
-
-def test_a_killed_sweep_resumes(tmp_path, undisturbed):
+def test_a_killed_sweep_resumes(tmp_path):
     process = start("stall", tmp_path)
     try:
         while len(list(tmp_path.glob("batch-*"))) < 3:
@@ -97,11 +91,12 @@ def test_a_killed_sweep_resumes(tmp_path, undisturbed):
     kept = set(tmp_path.glob("batch-*"))
     (tmp_path / ".half-written.partial").write_bytes(b"PK")
     assert not (tmp_path / "results.nc").exists() and start("resume", tmp_path).wait() == 0
-    xr.testing.assert_allclose(jc.load_results(tmp_path / "results.nc"), undisturbed[0], rtol=1e-10)
+    xr.testing.assert_allclose(jc.load_results(tmp_path / "results.nc"), study.swept(), rtol=1e-10)
     assert kept < (batches := set(tmp_path.glob("batch-*"))) and len(batches) == 7
 
 
-def test_two_processes_of_two_devices_give_the_same_results(tmp_path, undisturbed):
+@pytest.mark.slow
+def test_two_processes_of_two_devices_give_the_same_results(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -112,5 +107,5 @@ def test_two_processes_of_two_devices_give_the_same_results(tmp_path, undisturbe
         for process in processes:
             process.kill()
     for rank in range(2):
-        for name, expected in zip(("sweep", "compare"), undisturbed, strict=True):
+        for name, expected in zip(("sweep", "compare"), (study.swept(), study.compared()), strict=True):
             xr.testing.assert_allclose(jc.load_results(tmp_path / f"{name}-{rank}.nc"), expected, rtol=1e-8, atol=1e-8)

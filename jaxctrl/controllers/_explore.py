@@ -29,6 +29,9 @@ from ._drc import DRC, DRCState, Filter
 _BLOCK = 32  # Steps between changes to the size of the exploration.
 _QUIET_BLOCKS = 4  # Their mean cost is the yardstick; the exploration is still too faint to add to it.
 _RAMP_BLOCKS = 9  # The variance starts at 4^-9 of what would double the cost through the inputs alone.
+# A radius of 1 / error guarantees stability, but on slow plants it gives up most of the saving. Backing off
+# covers the rest of the way.
+_LEEWAY = 100.0
 _ORDER, _HORIZON, _MAX_RECORD = 12, 256, 2**26
 
 
@@ -95,8 +98,8 @@ class Explorer(CompiledController):
 
     def _committed(self, model: Model) -> DRC:
         domain, learner, response = self.blank.domain, self.blank.learner, Markov(model.taps)
-        if isinstance(domain, Unconstrained):  # The small-gain condition on the model's error.
-            domain = OperatorNormBall(1 / jnp.maximum(model.error, 1e-12))
+        if isinstance(domain, Unconstrained):
+            domain = OperatorNormBall(_LEEWAY / jnp.maximum(model.error, 1e-12))
         assert isinstance(learner, SemiONS)
         learner = learner.wary_of(jnp.full((), 16, model.error.dtype))
         return dataclasses.replace(self.blank, model=response, reach=model.reach, domain=domain, learner=learner)
@@ -192,7 +195,7 @@ def drc_ons_unknown(
         nominal: A linear controller that stabilises the plant.
         steps: The length of the run, which sets how long to explore.
         horizon: The longest lag of the estimated response.
-        radius: By default one over the estimate's error, which keeps the loop stable if that is right.
+        radius: By default it is set from the estimate's error, and the controller backs off if need be.
         exploration_std: By default it adapts, so that exploring about doubles the nominal controller's cost.
         estimator: "arx" regresses on past outputs too, and picks the model's order and length from the data.
             "paper" regresses on `horizon` past inputs, of unit variance unless `exploration_std` is given.

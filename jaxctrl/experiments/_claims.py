@@ -133,31 +133,30 @@ def movement(steps: int = 32**3, seeds: int = 512) -> Report:
     return _power_law(results, "steps", "tuned", 1 / 3, "tuned_for_regret_alone")
 
 
-def rank(steps: int = 2000, seeds: int = 8) -> Report:
+def rank(steps: int = 10_000, seeds: int = 8) -> Report:
     """At a fixed dimension, the full-matrix learner's regret follows the rank of the gradients."""
     size, geometries = 32, ["full", "adagrad", "diagonal", "static"]
 
     def regret(geometry: str, rank: Array, seed: Array) -> Any:
-        # Absolute-error regression on features that span `rank` directions of a random basis.
-        keys = jax.random.split(jax.random.key(seed), 3)
-        live = (jnp.arange(size) < rank).astype(float)
-        basis = jax.random.orthogonal(keys[0], size) * live[:, None]
-        features = jax.random.normal(keys[1], (as_count(steps, "steps", most=10**6), size)) @ basis
-        features /= norm(features, 1)[:, None]
-        target = jax.random.normal(keys[2], (size,)) @ basis
-        target *= 3 / norm(target)
+        # Absolute-error regression. The features span `rank` directions of a random basis: a loud one that
+        # does not matter, and faint ones that do.
+        keys, index = jax.random.split(jax.random.key(seed), 4), jnp.arange(size)
+        basis, faint = jax.random.orthogonal(keys[0], size), jnp.where((index > 0) & (index < rank), 0.1, 0)
+        signs = jax.random.rademacher(keys[1], (as_count(steps, "steps", most=10**6), size), float)
+        features, target = signs * faint.at[0].set(0.8)[None] @ basis, faint * jax.random.normal(keys[2], (size,))
+        target, noise = 5 * target / norm(target) @ basis, 0.5 * jax.random.laplace(keys[3], (steps,))
         optimizer = parameter_free(geometry, lipschitz=1.0)
 
-        def step(carry: Any, row: Array) -> Any:
-            w, state = carry
-            miss = row @ (w - target)
+        def step(carry: Any, sample: tuple[Array, Array]) -> Any:
+            (w, state), (row, noise) = carry, sample
+            miss = row @ (w - target) + noise
             change, state = optimizer.update(jnp.sign(miss) * row, state, w)
-            return (w + change, state), abs(miss)
+            return (w + change, state), abs(miss) - abs(noise)
 
         start = jnp.zeros(size)
-        return {"regret": lax.scan(step, (start, optimizer.init(start)), features)[1].sum()}
+        return {"regret": lax.scan(step, (start, optimizer.init(start)), (features, noise))[1].sum()}
 
-    results = sweep(regret, geometry=geometries, rank=[1, 2, 4, 8, 16, 32], seed=seeds)
+    results = sweep(regret, geometry=geometries, rank=[2, 4, 8, 16, 32], seed=seeds)
     mean = results.regret.mean("seed")
 
     def draw(figure: Any) -> None:

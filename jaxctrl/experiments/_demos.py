@@ -27,10 +27,10 @@ def _first_task() -> Task:
     return Task(plant, Quadratic(1.0, 0.1), Sinusoid(30) + Gaussian(0.2), Gaussian(0.05))
 
 
-def regret(steps: int = 10_000, seeds: int = 128) -> Report:
+def regret(steps: int = 8192, seeds: int = 64) -> Report:
     """DRC-ONS against first-order DRC and the nominal LQG controller, on a partially observed plant."""
     task = _first_task()
-    ons, first_order = (build(task.plant, task.cost, radius=4.5) for build in (drc_ons, drc))
+    ons, first_order = (build(task.plant, task.cost, radius=6.0) for build in (drc_ons, drc))
     rivals = {"DRC-ONS": ons, "first-order DRC": first_order, "nominal LQG": ons.nominal}
     results = compare(task, rivals, steps=steps, seeds=seeds, save=["projected"])
     active = results.projected.sel(controller="DRC-ONS")

@@ -105,7 +105,7 @@ class _Block:
         self.stacked = {name: group.stacked for name, group in groups.items()}
         leaves, structure = jax.tree.flatten({name: group.static for name, group in groups.items()})
         self.static, self.fn = (tuple(leaves), structure), fn
-        self.traced = _point.trace(self.static, self.fn, self.stacked, {name: np.int32(0) for name in groups})
+        self.traced = precise(_point.trace)(self.static, self.fn, self.stacked, {name: np.int32(0) for name in groups})
         self.outputs: dict[str, Any] = self.traced.out_info
 
     def run(

@@ -73,8 +73,8 @@ def building(storeys: int = 3, dt: float = 0.02) -> Example:
 
 
 def duct(reflection: float = 0.4) -> Example:
-    """Plane sound waves in a 2.7 m duct sampled at 2 kHz, laid out as in Kuo and Morgan's Active Noise Control
-    Systems: a fan, a reference microphone, a loudspeaker and an error microphone, in that order.
+    """Plane sound waves in a 2.7 m duct sampled at 2 kHz, with the acoustic feedback that Bismor (2008)
+    describes: a fan, a reference microphone, a loudspeaker and an error microphone, in that order.
 
     By d'Alembert's solution, a wave in each direction moves one 17 cm cell per step. The outputs are the
     pressures at the error and the reference microphone; only the first has a cost.

@@ -46,7 +46,10 @@ def lagged(signal: Float[Array, "steps c"], lags: int) -> Float[Array, "steps-la
 
 
 def regress(
-    regressors: Float[Array, "n k"], targets: Float[Array, "n q"], sizes: Int[Array, " choices"] | None = None, inflation: float = 1.0
+    regressors: Float[Array, "n k"],
+    targets: Float[Array, "n q"],
+    sizes: Int[Array, " choices"] | None = None,
+    inflation: float = 1.0,
 ) -> Float[Array, "1+draws k q"]:
     """The least-squares coefficients, then draws around them.
 
