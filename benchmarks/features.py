@@ -48,7 +48,8 @@ def python_loop():
 
 def hindsight():
     for name, size in WORKLOADS.items():
-        arguments = task := task_of(size), controller_of(task, size)
+        task = task_of(size)
+        arguments = task, controller_of(task, size)
         arguments += (jc.simulate(*arguments, steps=size.steps, key=0),)
         yield row(name, lambda arguments=arguments: jc.best_in_hindsight(*arguments), size.steps)
 
@@ -56,7 +57,9 @@ def hindsight():
 def unknown_plant():
     for name, size in WORKLOADS.items():
         task, nominal = task_of(size), jc.static_feedback(np.zeros((size.du, size.dy)))
-        explored = jc.simulate(task, jc.drc_ons_unknown(nominal, task.cost, steps=5000, exploration_steps=4999), steps=5000, key=0)
+        explored = jc.simulate(
+            task, jc.drc_ons_unknown(nominal, task.cost, steps=5000, exploration_steps=4999), steps=5000, key=0
+        )
         yield row(f"{name}, identify on 5000 samples", lambda run=explored: jc.identify(run.u, run.y), 1, "ms")
         arguments = task, jc.drc_ons_unknown(nominal, task.cost, steps=5000, memory=size.memory)
         yield row(f"{name}, drc_ons_unknown", lambda pair=arguments: jc.simulate(*pair, steps=5000, key=0), 5000)
@@ -71,7 +74,9 @@ def riccati():
             case = f"{states} states, float{32 + 32 * x64}"
             yield row(case, lambda problem=problem: jc.solve_dare(*problem), 1, "ms", "SciPy", scipy_call)
             if states == 4:
-                call = jax.tree_util.Partial(jax.jit(jax.vmap(jc.solve_dare)), *(jnp.stack([part] * 256) for part in problem))
+                call = jax.tree_util.Partial(
+                    jax.jit(jax.vmap(jc.solve_dare)), *(jnp.stack([part] * 256) for part in problem)
+                )
                 yield row(f"{case}, jit and vmap", call, 256, "ms", "SciPy", row("", scipy_call, 1, "ms")["value"])
 
 

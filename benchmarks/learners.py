@@ -3,6 +3,7 @@
 python benchmarks/learners.py
 """
 
+import functools
 import json
 from pathlib import Path
 
@@ -30,8 +31,8 @@ def samples(seed, condition):
     return white * np.geomspace(1, condition**-0.5, SIZE) @ basis, white @ rng.normal(size=SIZE) / SIZE**0.5, rng
 
 
-def regression(seed):
-    x, signal, rng = samples(seed, 1e4)
+def regression(condition, seed):
+    x, signal, rng = samples(seed, condition)
     y = signal + 0.1 * rng.normal(size=STEPS)
     return x, y, np.linalg.lstsq(x, y)[1][0]
 
@@ -96,8 +97,10 @@ def measure(problem, prepare):
 
 
 if __name__ == "__main__":
+    squared = lambda guess, y: (guess - y) ** 2
     rows = [
-        *measure("ill-conditioned regression", online(lambda guess, y: (guess - y) ** 2, regression)),
+        *measure("regression, condition 1e3", online(squared, functools.partial(regression, 1e3))),
+        *measure("regression, condition 1e4", online(squared, functools.partial(regression, 1e4))),
         *measure("logistic regression", online(lambda guess, y: jnp.logaddexp(0, -y * guess), classification)),
         *measure("control, Huber cost", huber_control()),
     ]

@@ -62,16 +62,31 @@ def first_order():
 
 def with_regret():
     for name, size in WORKLOADS.items():
-        arguments = task := task_of(size), controller_of(task, size), size.steps, seeds_of(size)
-        yield row(name, compared(*arguments, True), size.steps * seeds_of(size), against="no regret", rival=compared(*arguments))
+        task = task_of(size)
+        arguments = task, controller_of(task, size), size.steps, seeds_of(size)
+        yield row(
+            name,
+            compared(*arguments, True),
+            size.steps * seeds_of(size),
+            against="no regret",
+            rival=compared(*arguments),
+        )
 
 
 def active_radius():
     task, steps = task_of(MEDIUM), MEDIUM.steps
     controller = controller_of(task, MEDIUM, 0.2)
-    one = row("medium, one seed", simulated(task, controller, steps), steps, against="baseline", rival=baseline_of(MEDIUM, 1))
+    one = row(
+        "medium, one seed", simulated(task, controller, steps), steps, against="baseline", rival=baseline_of(MEDIUM, 1)
+    )
     yield one
-    yield row("medium, 8 seeds", compared(task, controller, steps, 8), 8 * steps, against="baseline", rival=baseline_of(MEDIUM, 8))
+    yield row(
+        "medium, 8 seeds",
+        compared(task, controller, steps, 8),
+        8 * steps,
+        against="baseline",
+        rival=baseline_of(MEDIUM, 8),
+    )
 
     # One projection of the same size, in the metric and from near the point that the run ends with.
     final = simulated(task, controller, steps)().final.controller
@@ -133,7 +148,9 @@ task = task_of(size := WORKLOADS["small"])
 jc.compare(task, {"": controller_of(task, size)}, steps=10**6, seeds=1000)""",
     }
     for case, script in scripts.items():
-        peak = "\nprint(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == 'darwin' else 1e6))"
+        peak = (
+            "\nprint(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == 'darwin' else 1e6))"
+        )
         yield dict(case=case, value=in_fresh_process(script + peak), unit="GB, whole process")
 
 
@@ -145,7 +162,24 @@ def floors():
     for name, size in WORKLOADS.items():
         d, p = size.memory * size.du * size.dy, size.dy + size.du
         yield dict(case=f"{name}, 6 d^2 p flops", value=6e6 * d * d * p / flops, unit="us/step")
-        yield dict(case=f"{name}, H written and read, V once in 32 steps", value=8e6 * (d * p + d * d / 32) / bytes_moved, unit="us/step")
+        yield dict(
+            case=f"{name}, H written and read, V once in 32 steps",
+            value=8e6 * (d * p + d * d / 32) / bytes_moved,
+            unit="us/step",
+        )
 
 
-SECTIONS = batch, single, nearby, float64, first_order, with_regret, active_radius, swept, scaling, startup, memory, floors
+SECTIONS = (
+    batch,
+    single,
+    nearby,
+    float64,
+    first_order,
+    with_regret,
+    active_radius,
+    swept,
+    scaling,
+    startup,
+    memory,
+    floors,
+)

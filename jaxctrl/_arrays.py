@@ -114,13 +114,20 @@ def as_count(value: Any, name: str, *, least: int = 1, most: int = 2**31 - 1024)
     return count
 
 
+def as_sample(value: Values, name: str) -> Any:
+    """Finite numbers on their way into `jit`. NumPy input stays on the host, which is the quicker way in."""
+    if not isinstance(value, np.ndarray) and is_traced(value):
+        return as_array(value, name)
+    array = as_numpy(value, name)
+    if array.dtype == np.float64 and not jax.config.read("jax_enable_x64") and abs(array).max(initial=0) > 3e38:
+        raise ValueError(f"{name} is too large for float32, at {abs(array).max():.3g}")
+    return array
+
+
 def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Any:
-    """One sample of a signal. NumPy input stays on the host, which is the quicker way into `jit`."""
-    array = as_array(value, name) if is_traced(value) else as_numpy(value, name)
+    array = as_sample(value, name)
     if array.shape != (size,) and not (size == 1 and array.ndim == 0):
         raise ValueError(f"{name} must have shape ({size},), but has shape {array.shape}")
-    if isinstance(array, np.ndarray) and array.itemsize > np.dtype(dtype).itemsize and abs(array).max() > 3e38:
-        raise ValueError(f"{name} is too large for {np.dtype(dtype)}, at {abs(array).max():.3g}")
     return array.reshape(size).astype(dtype)
 
 

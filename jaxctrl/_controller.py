@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-from ._arrays import Values, as_vector, precise
+from ._arrays import Values, as_sample, as_vector, precise
 from ._costs import Cost, Schedule, check_cost
 from ._status import StepInfo
 
@@ -66,14 +66,12 @@ class CompiledController(Controller):
     def _update(self, state: Any, u: Float[Array, " du"], cost: Schedule) -> tuple[Any, StepInfo]: ...
 
     def act(self, state: Any, y: Values) -> tuple[Float[Array, " du"], Any]:
-        dy, _, dtype = self.signature
-        u, changes = _act(self, state, as_vector(y, dy, "the measurement y", dtype))
+        u, changes = _act(self, state, as_sample(y, "the measurement y"))
         return u, state._replace(**changes)
 
     def update(self, state: Any, u_applied: Values, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
-        _, du, dtype = self.signature
         check_cost(cost)
-        return _update(self, state, as_vector(u_applied, du, "u_applied", dtype), cost)
+        return _update(self, state, as_sample(u_applied, "u_applied"), cost)
 
     def check(self, dy: int, du: int, steps: int) -> None:
         own_dy, own_du, _ = self.signature
@@ -87,10 +85,12 @@ class CompiledController(Controller):
 @jax.jit
 @precise
 def _act(controller: CompiledController, state: Any, y: Array) -> tuple[Array, dict[str, Any]]:
-    return controller._act(state, y)
+    dy, _, dtype = controller.signature
+    return controller._act(state, as_vector(y, dy, "the measurement y", dtype))
 
 
 @jax.jit
 @precise
 def _update(controller: CompiledController, state: Any, u: Array, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
-    return controller._update(state, u, cost.schedule(*controller.signature))
+    dy, du, dtype = controller.signature
+    return controller._update(state, as_vector(u, du, "u_applied", dtype), cost.schedule(dy, du, dtype))

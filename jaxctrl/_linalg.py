@@ -59,6 +59,27 @@ def check_symmetric(matrix: Array, name: str, *, semidefinite: bool) -> None:
             )
 
 
+def solve(matrix: Square, right: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """matrix^-1 right, for code that runs one lane at a time and is not differentiated.
+
+    Factoring both sides together permutes `right` inside LAPACK. `jnp.linalg.solve` does that in a loop that,
+    on a CPU, takes several times longer than the factorisation.
+    """
+    factors, size = lax.linalg.lu(jnp.concatenate([matrix, right], 1))[0], len(matrix)
+    width = _unthreaded_width(size) or right.shape[1]
+    parts = [factors[:, start : start + width] for start in range(size, factors.shape[1], width)]
+    upper = factors[:, :size]
+    return jnp.concatenate([lax.linalg.triangular_solve(upper, part, left_side=True) for part in parts], 1)
+
+
+def _unthreaded_width(size: int) -> int | None:
+    """How many columns a triangular solve should take at once, if not all.
+
+    OpenBLAS wakes its threads for 1024 entries or more, at a loss until there are far more.
+    """
+    return 1023 // size if on_cpu() and 32 <= size <= 64 else None
+
+
 def _inverse_with_rule(invert: Any) -> Any:
     function = jax.custom_jvp(lambda matrix: per_lane(invert)(matrix))
 
@@ -72,16 +93,15 @@ def _inverse_with_rule(invert: Any) -> Any:
 
 
 def _invert_lower(lower: Square) -> Square:
-    # OpenBLAS wakes its threads for a solve of 1024 entries or more, at a loss until it is far larger.
     size = len(lower)
-    width = 1023 // size if on_cpu() and 32 <= size <= 64 else size
+    width = _unthreaded_width(size) or size
     first = lax.linalg.triangular_solve(lower, jnp.eye(size, width, dtype=lower.dtype), left_side=True, lower=True)
     if width == size:
         return first
     return jnp.concatenate([first, jnp.pad(_invert_lower(lower[width:, width:]), ((width, 0), (0, 0)))], 1)
 
 
-inverse = _inverse_with_rule(jnp.linalg.inv)
+inverse = _inverse_with_rule(lambda matrix: solve(matrix, identity_like(matrix)))
 lower_inverse = _inverse_with_rule(_invert_lower)
 
 

@@ -213,6 +213,9 @@ class PagedLoop(eqx.Module):
 
 
 def _play(params: Array, features: Float[Array, "n memory channels"], watch: Watch | None) -> Float[Array, "n du"]:
-    extra = sum_taps((params * features[:, :, None]).reshape(len(features), params.shape[1], -1))
-    extra = extra.reshape(len(features), *params.shape[2:]).sum(-1)
+    (memory, du, channels), count = params.shape[1:], len(features)
+    terms = sum_taps((params * features[:, :, None]).reshape(count, memory, -1)).reshape(count, du, channels)
+    extra = (
+        sum((terms[..., channel] for channel in range(1, channels)), terms[..., 0]) if channels <= 8 else terms.sum(-1)
+    )
     return extra if watch is None else watch.gain * extra

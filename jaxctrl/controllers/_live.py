@@ -31,7 +31,11 @@ class Live:
         self._dy, self._du, self._dtype = controller.signature
         limits = as_limits(np.inf if input_limits is None else input_limits, self._du)
         self._lower, self._upper = np.asarray(limits, self._dtype)
-        self.steps = 0
+        self.steps, self._ends = 0, False
+        try:
+            self._check(2**31)
+        except ValueError:  # A recorded reference or cost runs out, which then has to be checked at every step.
+            self._ends = True
         self._pending: tuple[np.ndarray, np.ndarray] | None = None  # The y and u of a step not yet finished.
         self._packing = _Packing(controller.init(as_key(key)))
         self._packed = self._packing.pack(self._packing.example)
@@ -68,8 +72,8 @@ class Live:
             raise RuntimeError("update was called before act")
         y, u = self._pending
         u = u if u_applied is None else as_vector(u_applied, self._du, "u_applied", self._dtype)
-        self._controller.check(self._dy, self._du, self.steps + 1)
-        self._cost.check(self._dy, self.steps + 1)
+        if self._ends:
+            self._check(self.steps + 1)
         packed, fault = self._update(self._packed, y, u)
         self._pending = None
         if fault := np.asarray(fault).item():
@@ -85,6 +89,10 @@ class Live:
         stored = load_state(path, self._stored())
         self._packed, self.steps = self._packing.pack(stored["state"]), int(stored["steps"])
         self._pending = (np.asarray(stored["y"]), np.asarray(stored["u"])) if stored["pending"] else None
+
+    def _check(self, steps: int) -> None:
+        self._controller.check(self._dy, self._du, steps)
+        self._cost.check(self._dy, steps)
 
     def _stored(self) -> dict[str, Any]:
         y, u = self._pending or (np.zeros(self._dy, self._dtype), np.zeros(self._du, self._dtype))

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import divide, norm, precise, select
 from .._lanes import kept, only_where
-from .._linalg import identity_like, inverse
+from .._linalg import identity_like, inverse, solve
 from ._metrics import Diagonal, Factor, Factored
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def _newton(
         current, best, count = state
         p, y, error, _ = current.iterate
         jacobian = domain.jacobian(current.clipped)
-        dx = -jnp.linalg.solve(_newton_matrix(S, V, current.sigma, jacobian), current.residual)
+        dx = -solve(_newton_matrix(S, V, current.sigma, jacobian), current.residual[:, None])[:, 0]
         dp, sigma = jacobian.times(dx), _balance(scale, p, y)
         start, direction = p + y / sigma, dp + current.sigma / sigma * (dx - dp)
 

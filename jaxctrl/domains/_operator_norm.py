@@ -83,7 +83,7 @@ class OperatorNormBall(Domain):
         if _is_tall(template):
             scaling = scaling.transpose(0, 2, 1, 4, 3)
         normals, shares = _normals(clipped)
-        blocks = scaling.reshape(memory, r * c, r * c) + jnp.einsum("mabi,mabj->mij", dyads, mixed)
+        blocks = scaling.reshape(memory, r * c, r * c) + _contract(dyads, mixed)
         blocks += shares[:, None, None] * normals[:, :, None] * normals[:, None]
         blocks = jnp.where(level[:, None, None] > 0, blocks, 0)
         normal = divide(normals * shares[:, None], jnp.sqrt(shares.sum())).ravel()
@@ -103,6 +103,14 @@ class OperatorNormBall(Domain):
 def singular_values(blocks: Filter) -> Float[Array, "memory r"]:
     """Each block's singular values, unsorted."""
     return norm(_orthogonalise(_wide(blocks, blocks))[1], -1)
+
+
+def _contract(left: Float[Array, "memory r r k"], right: Float[Array, "memory r r k"]) -> Float[Array, "memory k k"]:
+    if left.shape[1] > 3:
+        return jnp.einsum("mabi,mabj->mij", left, right)
+    # Written out, it fuses into one loop.
+    products = [left[:, a, b, :, None] * right[:, a, b, None] for a, b in np.ndindex(left.shape[1:3])]
+    return sum(products[1:], products[0])
 
 
 def _is_tall(template: Array) -> bool:

@@ -26,7 +26,7 @@ Tick = Callable[[float], None]
 
 MAX_RESULT_BYTES = 8 * 2**30
 _HOST_BUDGET = 512 * 2**20  # For all batches in flight.
-_CACHE_BUDGET = 2**20  # A CPU batch is quickest when what it touches per page fits a core's own cache.
+_CACHE_BUDGET = 5 * 2**20  # A CPU batch is quickest when what it touches per page stays in cache.
 
 # The workers fill the cores already; threads of BLAS's own would triple their time. It is SciPy's that JAX calls.
 _BLAS = ThreadpoolController().select(user_api="blas")

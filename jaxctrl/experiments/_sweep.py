@@ -140,7 +140,7 @@ class _Block:
             return found
 
         # From the whole block, so that a resumed sweep has the same batches, and so the same round-off.
-        size = batch_size_for(len(points), lane, 2**15, batch_size)
+        size = batch_size_for(len(points), lane, 2**17, batch_size)
         run_batches(work, waiting, size, tick, lambda batch, found: keep(points[batch], found))
 
 

@@ -65,11 +65,12 @@ class GradientDescent(Learner):
         else:
             rates = rates * own.step_size
 
-        def step(params: Params, inputs: tuple[Any, Array]) -> tuple[Params, Params]:
-            params = params - inputs[1] * jax.grad(inputs[0])(params)
+        # Under vmap, indexing here is much quicker than scanning over the losses, which would transpose them.
+        def step(params: Params, index: Array) -> tuple[Params, Params]:
+            params = params - rates[index] * jax.grad(jax.tree.map(lambda leaf: leaf[index], losses))(params)
             return params, params
 
-        return lax.scan(step, params, (losses, rates))[1], GradientDescentState(rounds[-1], peak)
+        return lax.scan(step, params, jnp.arange(count))[1], GradientDescentState(rounds[-1], peak)
 
 
 def _curvature(loss: AffineLoss) -> Float[Array, ""]:

@@ -16,6 +16,7 @@ from .._linalg import (
     check_symmetric,
     identity_like,
     inverse,
+    solve,
     solve_lyapunov,
     spectral_radius,
     symmetric,
@@ -70,7 +71,7 @@ def _double(A: Square, G: Square, H: Square) -> Square:
 
     def step(state: Any) -> Any:
         A, G, H, count, _ = state
-        solved_A, solved_G = jnp.split(jnp.linalg.solve(identity_like(A) + G @ H, jnp.concatenate([A, G], 1)), 2, 1)
+        solved_A, solved_G = jnp.split(solve(identity_like(A) + G @ H, jnp.concatenate([A, G], 1)), 2, 1)
         change = symmetric(A.T @ H @ solved_A)
         moving = norm(change) > jnp.finfo(A.dtype).eps * norm(H)
         return (
@@ -90,7 +91,7 @@ def _solve(A: Square, B: Tall, Q: Square, R: Array, S: Tall) -> Square:
     def shifted(X: Square) -> tuple[Square, Square, Square]:
         """The closed loop, input Gramian and residual at X: the data of the equation for the correction."""
         cross = A.T @ X @ B + S
-        gain, spread = jnp.split(jnp.linalg.solve(R + B.T @ X @ B, jnp.concatenate([cross.T, B.T], 1)), 2, 1)
+        gain, spread = jnp.split(solve(R + B.T @ X @ B, jnp.concatenate([cross.T, B.T], 1)), 2, 1)
         return A - B @ gain, symmetric(B @ spread), symmetric(A.T @ X @ A - X + Q - cross @ gain)
 
     def correct(state: Any, _: None) -> Any:
