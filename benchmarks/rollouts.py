@@ -141,7 +141,8 @@ def memory():
     scripts = {
         "gradient, medium, 1e5 steps": """
 task = task_of(size := WORKLOADS["medium"])
-total = lambda rate: jc.simulate(task, controller_of(task, size, learner=jc.SemiONS(rate)), steps=10**5, key=0).cost.sum()
+build = lambda rate: controller_of(task, size, learner=jc.SemiONS(rate))
+total = lambda rate: jc.simulate(task, build(rate), steps=10**5, key=0).cost.sum()
 float(jax.jit(jax.grad(total))(1.0))""",
         "compare with regret, small, 1000 seeds of 1e6 steps": """
 task = task_of(size := WORKLOADS["small"])

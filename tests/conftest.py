@@ -26,3 +26,9 @@ def release_compiled_programs():
     """Thousands of them would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly(request):
+    """Quick tests spend their time compiling. The slow ones run fully optimised code."""
+    jax.config.update("jax_disable_most_optimizations", "slow" not in request.keywords)

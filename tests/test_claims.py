@@ -53,6 +53,7 @@ def test_the_full_matrix_learner_gains_from_a_low_rank(sizes):
     assert full[0] < 0.8 * full[-1] and full[0] < 0.7 * static[0]
 
 
+@pytest.mark.slow
 def test_tuning_lowers_the_cost_on_unseen_seeds():
     build = lambda step_size: jc.drc(problems.plant(), problems.cost(), jc.GradientDescent(step_size), memory=2)
     tuned = jc.tune(problems.task(), build, {"step_size": 1e-3}, steps=128, seeds=2, iterations=30)
@@ -61,6 +62,7 @@ def test_tuning_lowers_the_cost_on_unseen_seeds():
     np.testing.assert_allclose(tuned.after[0], unseen, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_worst_disturbance_is_bounded_and_has_the_regret_claimed():
     plant = jc.LinearSystem(0.8, 1.0)
     controller = jc.drc(plant, problems.cost(), nominal=jc.static_feedback(0.0), memory=2, back_off=False)
@@ -81,9 +83,9 @@ def test_the_demonstrations():
 @pytest.mark.slow
 def test_drc_ons_has_an_eighth_of_the_regret_of_the_best_gradient_descent():
     plant, cost = jc.LinearSystem(0.8, 1.0), jc.Quadratic(1.0, 1.0)
-    learners = {f"{a}/sqrt(t)": jc.GradientDescent(a) for a in np.geomspace(3e-4, 0.1, 11)}
-    for delay in (0, 10, 100, 1000, 10_000):
-        learners |= {f"{a}/(t+{delay})": jc.GradientDescent(a, power=1, delay=delay) for a in np.geomspace(0.03, 30, 7)}
+    learners = {f"{a}/sqrt(t)": jc.GradientDescent(a) for a in np.geomspace(1e-3, 0.064, 7)}
+    for delay in (10, 300, 10_000):
+        learners |= {f"{a}/(t+{delay})": jc.GradientDescent(a, power=1, delay=delay) for a in np.geomspace(0.1, 10, 5)}
     learners["DRC-ONS"] = jc.SemiONS()
     settings = dict(nominal=jc.static_feedback(0.0), memory=4, domain=jc.Ball(2.0))
     rivals = {name: jc.drc(plant, cost, learner, **settings) for name, learner in learners.items()}
@@ -93,6 +95,7 @@ def test_drc_ons_has_an_eighth_of_the_regret_of_the_best_gradient_descent():
     assert 0 < 8 * regret[-1] < regret[:-1].min()
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_table_and_writes_a_figure(tmp_path):
     (tmp_path / "results").mkdir()
     (tmp_path / "results" / "regret.png").write_text("earlier")

@@ -51,6 +51,7 @@ def test_regret_through_the_projection_the_riccati_equations_and_hindsight():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(as_arrays(POINT | dict(w=0 * W)))))
 
 
+@pytest.mark.slow
 def test_cost_under_the_default_rule_in_both_modes_with_the_model_held_fixed():
     def total(p):
         cost = jc.Quadratic(1.0, 0.3)
@@ -76,7 +77,7 @@ LEARNERS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in ("adam", "adagrad") else pytest.mark.slow) for name in LEARNERS]
+    "name", [pytest.param(name, marks=() if name == "adam" else pytest.mark.slow) for name in LEARNERS]
 )
 def test_every_learner_has_finite_derivatives_after_a_zero_gradient(name):
     def total(p):

@@ -62,3 +62,13 @@ def test_a_state_in_the_first_format_continues():
     x = drive(fresh, np.zeros(2), range(100))[0]
     assert live.steps == 100
     assert_allclose(drive(live, x, range(100, 150))[1], drive(fresh, x, range(100, 150))[1], atol=1e-7)
+
+
+def test_an_exploring_controller_saves_its_random_stream_too(tmp_path):
+    controller = jc.drc_ons_unknown(jc.static_feedback(0.0), problems.cost(), steps=1000, memory=2)
+    live = jc.Live(controller, problems.cost(), key=3)
+    x = drive(live, np.zeros(2), range(300))[0]
+    live.save(tmp_path / "state")
+    first = drive(live, x, range(300, 600))[1]
+    live.load(tmp_path / "state")
+    assert (drive(live, x, range(300, 600))[1] == first).all() and live.state.params.any()

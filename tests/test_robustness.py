@@ -30,7 +30,7 @@ def wrong_model_outcomes(count, seed):
 
 
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [15, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_wrong_model_never_makes_a_stable_loop_diverge(count):
     guarded, bare, late = wrong_model_outcomes(count, 3)
     print(

@@ -140,6 +140,7 @@ class TestFloat32:
         assert_allclose([cost(1e-6), cost(1e6)], cost(1.0), rtol=1e-3)
         assert not jc.simulate(problems.task(0.0), problems.controller(), steps=3000, key=0).cost.any()
 
+    @pytest.mark.slow
     def test_a_million_steps_of_a_sinusoid_match_float64(self):
         def total():
             task = jc.Task(problems.plant(), problems.cost(), jc.Sinusoid(30))

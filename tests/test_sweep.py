@@ -79,6 +79,7 @@ def start(*arguments, **environment):
     return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes(tmp_path):
     process = start("stall", tmp_path)
     try:

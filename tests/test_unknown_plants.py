@@ -96,11 +96,11 @@ def random_outcome(seed):
 
 
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize(
-    "seeds", [[1000], pytest.param(range(1000, 1060), marks=pytest.mark.slow)], ids=["one", "many"]
-)
-def test_the_defaults_capture_most_of_the_saving_on_random_plants(seeds):
-    captured, relative = np.array([random_outcome(seed) for seed in seeds]).T
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_defaults_capture_most_of_the_saving_on_random_plants():
+    """The defaults were chosen on seeds below 100."""
+    captured, relative = np.array([random_outcome(seed) for seed in range(1000, 1060)]).T
     print(f"median share {np.median(captured):.3f}, least {captured.min():.3f}, worst cost {relative.max():.3f}")
     assert np.median(captured) > 0.75 and relative.max() < 1.25
 

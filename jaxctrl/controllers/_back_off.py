@@ -1,8 +1,8 @@
 """Noticing that a learned filter makes things worse, as it can when the model is wrong, and reining it in.
 
-A wrong model lets the filter feed on its own output, so the cost of doing nothing, as the model estimates
-it, grows along with the real one. The yardstick is therefore a ceiling on past costs that may rise only
-polynomially with time. When the real cost passes it, the filter pauses, which shows whether it or the world was the cause.
+A wrong model lets the filter feed on its own output, so the cost of doing nothing, as the model estimates it,
+grows along with the real one. The yardstick is therefore a ceiling on past costs that may rise only polynomially
+with time. When the real cost passes it, the filter pauses, which shows whether it or the world was the cause.
 """
 
 from typing import Any, NamedTuple

@@ -32,14 +32,14 @@ def regret(steps: int = 8192, seeds: int = 64) -> Report:
     task = _first_task()
     ons, first_order = (build(task.plant, task.cost, radius=6.0) for build in (drc_ons, drc))
     rivals = {"DRC-ONS": ons, "first-order DRC": first_order, "nominal LQG": ons.nominal}
-    results = compare(task, rivals, steps=steps, seeds=seeds, save=["projected"])
+    results = compare(task, rivals, steps=steps, seeds=seeds, save=["projected"], progress=True)
     active = results.projected.sel(controller="DRC-ONS")
 
     def draw(figure: Any) -> None:
         top, bottom = figure.subplots(2, 1, sharex=True, height_ratios=[3, 1])
         plot_regret(results, top).set(xscale="log", yscale="log", xlabel="")
         draw_band(bottom, results.time.values, active)
-        bottom.set(xlabel="step", ylabel="share of DRC-ONS\nsteps at the radius")
+        bottom.set(xlabel="step", ylabel="share of steps\nat the radius")
 
     return Report(results, _with_speed(results), {"share of DRC-ONS steps at the radius": float(active.mean())}, draw)
 

@@ -62,7 +62,7 @@ class SemiONS(Learner):
 
     @property
     def self_tuning(self) -> bool:
-        return self.regularizer.value is None
+        return self.regularizer.value is None and self.step_size is None
 
     def wary_of(self, settling: Float[Array, ""]) -> "SemiONS":
         """For losses whose effects take `settling` rounds to show: early rounds mislead, so start slower."""
