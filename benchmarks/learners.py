@@ -99,7 +99,6 @@ def measure(problem, prepare):
 if __name__ == "__main__":
     squared = lambda guess, y: (guess - y) ** 2
     rows = [
-        *measure("regression, condition 1e3", online(squared, functools.partial(regression, 1e3))),
         *measure("regression, condition 1e4", online(squared, functools.partial(regression, 1e4))),
         *measure("logistic regression", online(lambda guess, y: jnp.logaddexp(0, -y * guess), classification)),
         *measure("control, Huber cost", huber_control()),

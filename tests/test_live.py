@@ -71,4 +71,4 @@ def test_an_exploring_controller_saves_its_random_stream_too(tmp_path):
     live.save(tmp_path / "state")
     first = drive(live, x, range(300, 600))[1]
     live.load(tmp_path / "state")
-    assert (drive(live, x, range(300, 600))[1] == first).all() and live.state.params.any()
+    assert (drive(live, x, range(300, 600))[1] == first).all() and first.any()

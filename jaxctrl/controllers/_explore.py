@@ -145,8 +145,12 @@ class Explorer(CompiledController):
         if self.order:
             y, u = record[:, :dy], record[:, dy : dy + du]
             estimate = fit_loop(u, y, extra, self.blank.nominal, self.order, jnp.arange(1, self.order + 1), 2 * horizon)
+            estimate = estimate.decaying(slice(dy))
             taps, last = estimate.trusted(horizon, slice(dy))
             error = estimate.error_up_to(last, omega)
+            # With no usable model, the one in which inputs only cost keeps the filter at zero.
+            usable = error < 10 * abs(taps[:, omega]).sum() + jnp.finfo(taps.dtype).tiny
+            taps, error = select(usable, (taps, error), (blank, jnp.zeros_like(error)))
         else:
             estimate = fit_taps(extra, record[:, :-du] - extra @ blank[0].T, horizon)
             taps, error = estimate.taps + blank, estimate.errors(omega).sum()

@@ -22,7 +22,6 @@ SIGNALS = ("cost", "y", "u", "w", "e", "projected")
 SUMMED = ("cost", "projected")
 
 _CHAPTER = 16  # Pages whose noise is drawn together.
-_STORED_BYTES = 96 * 2**20
 _RUNAWAY = 1e10
 _BLUR = 1e-4  # The share of the cost that round-off in y may reach.
 
@@ -89,10 +88,7 @@ def advance(
         return LoopState(jnp.maximum(end, state.t), state.key, x, controller, v, levels, scale, spent, status), saved
 
     begins = state.t + length * jnp.arange(chapters, dtype=jnp.int32)
-    # A second level of checkpoints costs another pass, so only a run that needs it gets it.
-    per_page = sum(jnp.size(leaf) for leaf in jax.tree.leaves(state)) + 4 * PAGE * (state.x.size + state.v.size)
-    long = pages * per_page * state.x.itemsize > _STORED_BYTES
-    state, saved = lax.scan(jax.checkpoint(chapter) if long else chapter, state, begins)
+    state, saved = lax.scan(chapter if chapters <= 16 else jax.checkpoint(chapter), state, begins)
     return state, {name: _gather(name, values, plan, grain) for name, values in saved.items()}
 
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._arrays import divide, norm, safe_sqrt
-from .._linalg import cholesky, identity_like, windows
+from .._linalg import cholesky, windows
 from ._linear_controller import LinearController, input_response
 from ._plant import LinearSystem
 
@@ -33,6 +33,15 @@ class Estimate(NamedTuple):
         risk = jnp.cumsum(2 * self.errors(outputs) ** 2 - jnp.sum(self.taps[:, outputs] ** 2, (1, 2)))
         last = jnp.argmin(jnp.nan_to_num(risk, nan=jnp.inf, neginf=jnp.inf)[: horizon + 1])
         return jnp.where((jnp.arange(horizon + 1) <= last)[:, None, None], self.taps[: horizon + 1], 0), last
+
+    def decaying(self, outputs: slice) -> "Estimate":
+        """For a response known to be stable: cut off from where a spurious unstable pole takes over."""
+        energies = jnp.nan_to_num(jnp.sum(self.taps[:, outputs] ** 2, (1, 2)), nan=jnp.inf, posinf=jnp.inf)
+        ahead = _neighbours(energies, 16).max(1).at[:16].set(jnp.inf)
+        before = jnp.arange(len(energies)) <= jnp.argmin(ahead)
+        # If it never decays, no part of it can be trusted.
+        kept = (before & (ahead.min() < jnp.where(before, energies, 0).max()))[:, None, None]
+        return Estimate(jnp.where(kept, self.taps, 0), jnp.where(kept[None], self.draws, 0))
 
     def error_up_to(self, last: Int[Array, ""], outputs: slice) -> Float[Array, ""]:
         """The expected sum over lags of the error's norm, if the taps end at `last`."""
@@ -59,12 +68,13 @@ def regress(
     n, k = regressors.shape
     eps = jnp.finfo(regressors.dtype).eps
     scales = divide(1.0, norm(regressors, 0))
-    basis, to_basis = regressors * scales[None], jnp.diag(scales)
-    # Two Cholesky passes are as accurate as QR. The shift leaves out directions that hold only round-off.
-    for _ in range(2):
-        gram = basis.T @ basis
-        whiten = cholesky(gram + 4 * k * eps * identity_like(gram))[1].T
+    basis, to_basis = regressors * scales[None], jnp.eye(k, dtype=scales.dtype)
+    # Two Cholesky passes are as accurate as QR. The ridge leaves out directions that hold only round-off, as
+    # when there are more outputs than states; fitting those would put wild poles into the model.
+    for ridge in (4 * k * eps, 8 * eps):
+        whiten = cholesky(basis.T @ basis + ridge * to_basis.T @ to_basis)[1].T
         basis, to_basis = basis @ whiten, to_basis @ whiten
+    to_basis = scales[:, None] * to_basis
     loadings = basis.T @ targets
     residual = jnp.sum((targets - basis @ loadings) ** 2, 0)
     used = jnp.ones(k, bool)
@@ -78,7 +88,7 @@ def regress(
     noise = np.random.default_rng(0).standard_normal((1 + _DRAWS, *loadings.shape)).astype(loadings.dtype)
     noise[0] = 0
     spread = safe_sqrt(inflation * residual / (n - k))
-    return to_basis @ jnp.where(used[None, :, None], loadings[None] + noise * spread[None, None], 0)
+    return to_basis @ jnp.where(used[None, :, None], loadings[None] + (basis.T @ basis) @ noise * spread[None, None], 0)
 
 
 def fit_taps(inputs: Float[Array, "steps du"], outputs: Float[Array, "steps q"], horizon: int) -> Estimate:
