@@ -11,6 +11,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
@@ -226,8 +227,32 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
-    return eqx.filter_jit(precise(function))
+# The programs are many small loops. These options halve their compile time and memory, and keep XLA from
+# spreading a loop over threads, which costs more than it saves.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def is_outermost() -> bool:
+    """Whether a compiled function called now would run at once, outside any transformation."""
+    return get_opaque_trace_state() == _UNTRANSFORMED
+
+
+def compiled(function: Callable[P, T], jit: Any = eqx.filter_jit) -> Callable[P, T]:
+    """`jit`, with full-precision products. Only an outermost call may choose the compiler's options."""
+    exact = precise(function)
+    plain, tuned = jit(exact), jit(exact, compiler_options=_CPU_OPTIONS)
+
+    def chosen() -> Any:
+        free = is_outermost() and not jax.config.read("jax_disable_most_optimizations")
+        return tuned if free and jax.default_backend() == "cpu" else plain
+
+    call: Any = functools.wraps(function)(lambda *args, **kwargs: chosen()(*args, **kwargs))
+    call.lower = lambda *args: chosen().lower(*args)
+    return call
 
 
 def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:
