@@ -227,9 +227,13 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-# The programs are many small loops. These options halve their compile time and memory, and keep XLA from
-# spreading a loop over threads, which costs more than it saves.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 2, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# The programs are many small loops. These options halve their compile time and memory, and keep XLA from handing
+# a loop to threads or a short sum to a library, which costs more than it saves.
+_CPU_OPTIONS = {
+    "xla_backend_optimization_level": 2,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 with jax.core.eval_context():

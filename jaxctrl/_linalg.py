@@ -1,6 +1,7 @@
 """Dense linear algebra whose derivatives are finite at ties and whose batches cannot deadlock."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -32,6 +33,11 @@ def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
     takes several times longer than the arithmetic.
     """
     return lax.optimization_barrier(lax.optimization_barrier(matrix).T)
+
+
+def stored(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The array, computed once. XLA would rather repeat cheap work for each reader, but not a division."""
+    return array / (1 + jnp.isnan(array).astype(array.dtype))
 
 
 def sum_taps(array: Float[Array, "*rows taps groups"]) -> Float[Array, "*rows groups"]:
@@ -180,11 +186,19 @@ def spectral_radius(A: Square) -> Float[Array, ""]:
     return jnp.exp(logs.sum() + weights[-1] / 2 * jnp.log(jnp.where(last > 0, last, 1)))
 
 
-def windows(history: Float[Array, "past ..."], new: Float[Array, "b ..."]) -> tuple[Array, Array]:
+def windows(history: Float[Array, "past ..."], new: Float[Array, "b ..."], axis: int = 1) -> tuple[Array, Array]:
     """Append samples to a history (oldest first). Return it at its old length, and each new sample's
-    window, newest first: shape (b, past + 1, ...)."""
-    past, count = len(history), len(new)
+    window of past + 1 samples, newest first along `axis`."""
+    lags, count = len(history) + 1, len(new)
     joined = jnp.concatenate([history, new])
+    backwards = jnp.moveaxis(joined[::-1], 0, axis - 1)
     if count == 1:
-        return joined[1:], joined[None, ::-1]
-    return joined[count:], jnp.stack([joined[past - lag : past - lag + count] for lag in range(past + 1)], 1)
+        return joined[1:], backwards[None]
+    # Laid out so, each window is one run of memory, and copying it vectorises.
+    leading, trailing = new.shape[1:axis], new.shape[axis:]
+    flat, width = stored(backwards.reshape(*leading, -1)), math.prod(trailing)
+    starts = width * np.arange(count, dtype=np.int32)[::-1]
+    lagged = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, lags * width, -1))(starts)
+    # With this second reader, XLA stores `flat` rather than gather each entry through the steps that made it.
+    recent = flat[..., : (lags - 1) * width].reshape(*leading, lags - 1, *trailing)
+    return jnp.moveaxis(recent, axis - 1, 0)[::-1], lagged.reshape(count, *leading, lags, *trailing)

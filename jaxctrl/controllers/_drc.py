@@ -115,16 +115,21 @@ class DRC(CompiledController):
         return Regressors(self.response.rest(du, channels), history)
 
     def losses(self, costs: Stage, natural: Array, features: Array, filtered: Array) -> AffineLoss:
-        """A stack of losses from v_nat (n, p), the features (n, memory, channels) and H (n, memory, p, ...)."""
-        energy = self.reach[None, :, None] * sum_taps(features**2)[:, None]
-        matrix = filtered.swapaxes(1, 2).reshape(*natural.shape, -1)
-        return AffineLoss(costs, natural, matrix, energy.reshape(len(natural), -1))
+        """A stack of losses from v_nat (n, p), the features (n, *shape) and H (n, p, memory, ...)."""
+        energy = jnp.repeat(self.reach, self.shape[2])[None] * sum_taps(features.reshape(*features.shape[:2], -1) ** 2)
+        return AffineLoss(costs, natural, filtered.reshape(*natural.shape, -1), energy)
 
     def _recover(self, state: DRCState, y: Array, own: Array) -> tuple[Array, Array, Array]:
         """This step's signals (1, channels), their history and the features, given the extra inputs' effect."""
         omega = self.nominal.omega(state.nominal, y) - own[-len(y) :]
         signals = self.features.signals(omega[None], state.t[None])
-        return signals, *self.features.window(state.history, signals)
+        return signals, *self._window(state.history, signals)
+
+    def _window(self, history: Array, signals: Float[Array, "n channels"]) -> tuple[Array, Array]:
+        """The new history, and each step's features in the filter's own shape, so that their product vectorises."""
+        per_input = lambda samples: jnp.broadcast_to(samples[:, None], (len(samples), *self.shape[1:]))
+        history, features = self.features.window(per_input(history), per_input(signals))
+        return history[:, 0], features
 
     def _act(self, state: DRCState, y: Array) -> tuple[Array, dict[str, Any]]:
         features = self._recover(state, y, self.response.free(state.own))[2]
@@ -146,7 +151,7 @@ class DRC(CompiledController):
 
         inputs = signals[:, :, None] * jnp.eye(len(u), dtype=u.dtype)[:, None]
         newest = (response.free(state.regressors.filtering) + inputs @ response.direct.T)[..., :p]
-        lagged, filtered = self.features.window(state.regressors.history, newest.transpose(2, 0, 1)[None])
+        lagged, filtered = self.features.window(state.regressors.history, newest.transpose(2, 0, 1)[None], 2)
         natural, costs = (jnp.concatenate([y, feedback]) - own[:p])[None], cost.over(state.t[None])
         loss = jax.tree.map(lambda leaf: leaf[0], self.losses(costs, natural, features, filtered))
         params, learner, info = self.learner.update(state.learner, state.params, loss, self.domain)
@@ -170,7 +175,7 @@ class DRC(CompiledController):
         def leap(state: DRCState, x: Array, w: Array, e: Array, times: Array, cost: Schedule) -> Leap:
             resting = jnp.concatenate([x, state.nominal]) - state.own
             resting, natural, signals = paged.natural(resting, w, e, times)
-            history, features = self.features.window(state.history, signals)
+            history, features = self._window(state.history, signals)
             after, costs = state._replace(t=state.t + PAGE, history=history), cost.over(times)
             played, info, exact = state.params[None], StepInfo.quiet(PAGE), state.t == times[0]
             if self.learner is not None and state.regressors is not None:
@@ -197,7 +202,7 @@ class PagedLoop(eqx.Module):
 
     def __init__(self, controller: DRC, plant: LinearSystem) -> None:
         self.features = controller.features
-        self.disturbances = Lifted(disturbance_response(plant, controller.nominal), PAGE)
+        self.disturbances = Lifted.within(disturbance_response(plant, controller.nominal), PAGE)
         self.inputs = Lifted(input_response(plant, controller.nominal).part(slice(plant.dy + plant.du)), PAGE)
 
     def natural(self, state: Array, w: Array, e: Array, times: Array) -> tuple[Array, Array, Array]:
@@ -208,13 +213,15 @@ class PagedLoop(eqx.Module):
 
     def filtered(self, regressors: Regressors, signals: Float[Array, "page channels"]) -> tuple[Regressors, Array]:
         filtering, newest = self.inputs.each(regressors.filtering, signals)
-        history, filtered = self.features.window(regressors.history, newest)
+        history, filtered = self.features.window(regressors.history, newest, 2)
         return Regressors(filtering, history), filtered
 
 
-def _play(params: Array, features: Float[Array, "n memory channels"], watch: Watch | None) -> Float[Array, "n du"]:
+def _play(params: Array, features: Float[Array, "n memory du channels"], watch: Watch | None) -> Float[Array, "n du"]:
     (memory, du, channels), count = params.shape[1:], len(features)
-    terms = sum_taps((params * features[:, :, None]).reshape(count, memory, -1)).reshape(count, du, channels)
+    terms = sum_taps(
+        (params.reshape(len(params), -1) * features.reshape(count, -1)).reshape(count, memory, -1)
+    ).reshape(count, du, channels)
     extra = (
         sum((terms[..., channel] for channel in range(1, channels)), terms[..., 0]) if channels <= 8 else terms.sum(-1)
     )

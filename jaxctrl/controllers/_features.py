@@ -33,10 +33,14 @@ class Features(eqx.Module):
             columns.append(jnp.full((len(omega), 1), self.bias))
         return jnp.concatenate(columns, 1)
 
-    def window(self, history: Float[Array, "past ..."], new: Float[Array, "n ..."]) -> tuple[Array, Array]:
-        """The history after the new samples, and each one's features: shape (n, memory, ...)."""
-        history, lagged = windows(history, new)
-        return history, lagged if self.basis is None else jnp.einsum("ml,nl...->nm...", self.basis, lagged)
+    def window(
+        self, history: Float[Array, "past ..."], new: Float[Array, "n ..."], axis: int = 1
+    ) -> tuple[Array, Array]:
+        """The history after the new samples, and each one's `memory` features, along `axis`."""
+        history, lagged = windows(history, new, axis)
+        return history, lagged if self.basis is None else jnp.moveaxis(
+            jnp.tensordot(self.basis, lagged, (1, axis)), 0, axis
+        )
 
 
 def spectral_basis(count: int, lags: int) -> Float[Array, "count lags"]:

@@ -16,7 +16,7 @@ from ..controllers._drc import DRC, Filter, PagedLoop
 from ..domains._metrics import Factored
 from ..learners._learner import AffineLoss
 from ..learners._offline import Expansion, expand_losses, minimise
-from ._task import Task
+from ._task import Task, scan_pages
 
 _CHAPTER = 8  # Pages whose noise is drawn together.
 
@@ -40,7 +40,7 @@ def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool
         (state, regressors, total), (times, w, e) = carry, inputs
         state, natural, signals = paged.natural(state, w, e, times)
         regressors, H = paged.filtered(regressors, signals)
-        losses = AffineLoss(cost.over(times), natural, H.swapaxes(1, 2).reshape(*natural.shape, -1))
+        losses = AffineLoss(cost.over(times), natural, H.reshape(*natural.shape, -1))
         part = expand_losses(losses, (times < horizon).astype(z.dtype), z, curvature)
         return (state, regressors, jax.tree.map(jnp.add, total, part)), None
 
@@ -52,7 +52,7 @@ def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool
         state, regressors, levels, total = carry
         times, w, e, levels = task.draw(key, first_page, pages, levels)
         # Summing in two levels keeps long float32 runs accurate.
-        state, regressors, part = lax.scan(page, (state, regressors, zero), (times, w, e))[0]
+        state, regressors, part = scan_pages(page, (state, regressors, zero), (times, w, e))[0]
         return (state, regressors, (levels[0][-1], levels[1][-1]), jax.tree.map(jnp.add, total, part)), None
 
     joint = jnp.concatenate([plant.x0, family.nominal.init().s])

@@ -16,7 +16,7 @@ from .._signals import PAGE, Seen
 from .._stages import weigh
 from .._status import Fault, Status, StepInfo, fault_if
 from ..systems._plant import LinearSystem
-from ._task import Levels, Task
+from ._task import Levels, Task, scan_pages
 
 SIGNALS = ("cost", "y", "u", "w", "e", "projected")
 SUMMED = ("cost", "projected")
@@ -77,9 +77,9 @@ def advance(
         active = (times >= begin) & (times < end)
         # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
         inner = state.x, state.controller, state.v, state.status.ok
-        (x, controller, v, _), (vs, w, e, info) = lax.scan(rematerialised(loop.page), inner, (times, w, e, active))
-        times, vs, w, e, info, active = jax.tree.map(
-            lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (times, vs, w, e, info, active)
+        (x, controller, v, _), (vs, met, info) = scan_pages(rematerialised(loop.page), inner, (times, w, e, active))
+        times, vs, (w, e), info, active = jax.tree.map(
+            lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (times, vs, met or (w, e), info, active)
         )
         scale, spent, status, signals = loop.review(state, x, times, vs, w, e, info, active)
         whole = jnp.maximum(end, begin) // PAGE - begin // PAGE
@@ -136,19 +136,19 @@ class _Loop:
         u = u.astype(y.dtype) if task.input_limits is None else jnp.clip(u, *task.input_limits)
         state, info = self.controller.update(state, u, self.cost)
         w, v = w + task.process.react(Seen(t, x, y, u), w), jnp.concatenate([y, u])
-        return (task.plant.advance(x, u) + w, state, v), (
-            v,
-            w,
-            e,
-            info if isinstance(info, StepInfo) else StepInfo.quiet(),
-        )
+        info = info if isinstance(info, StepInfo) else StepInfo.quiet()
+        return (task.plant.advance(x, u) + w, state, v), (v, self.met(w, e), info)
+
+    def met(self, w: Array, e: Array) -> tuple[Array, Array] | None:
+        """The disturbances, where they can differ from those drawn."""
+        return (w, e) if self.task.is_adaptive else None
 
     def page(self, carry: Any, inputs: tuple[Array, Array, Array, Array]) -> tuple[Any, Any]:
         (x, state, v, alive), (times, w, e, active) = carry, inputs
 
         def masked(carry: Any, inputs: Any) -> tuple[Any, Any]:
             t, w, e, active = inputs
-            idle = lambda: (carry, (jnp.zeros_like(v), w, e, StepInfo.quiet()))
+            idle = lambda: (carry, (jnp.zeros_like(v), self.met(w, e), StepInfo.quiet()))
             return lax.cond(active, lambda: self.step(carry, t, w, e), idle)
 
         stepwise = lambda: lax.scan(masked, (x, state, v), inputs)
@@ -161,11 +161,8 @@ class _Loop:
         if self.task.input_limits is not None:
             u = leap.v[:, self.task.plant.dy :]
             exact &= (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
-        needed = any_lane(~active.all() | (alive & ~exact)) & any_lane(active.any())
-        leapt = (
-            select(active.any(), (leap.x, leap.state, leap.v[-1]), (x, state, v)),
-            (leap.v, w, e, leap.info),
-        )
+        leapt = (leap.x, leap.state, leap.v[-1]), (leap.v, None, leap.info)
+        needed = any_lane(~active.all() | (alive & ~exact))
         carry, outputs = lax.cond(needed, rematerialised(stepwise), lambda: leapt)
         return (*carry, alive & jnp.isfinite(carry[2]).all()), outputs
 

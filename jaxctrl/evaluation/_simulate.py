@@ -81,11 +81,11 @@ def simulate(
 
 def check_run(task: Task, controller: Any, steps: int) -> None:
     expect(task, Task, "task", "a Task")
-    if not all(hasattr(controller, method) for method in ("init", "act", "update")):
-        raise ValueError(f"controller must have init, act and update, but is of type {type(controller).__name__}")
     task.check(steps)
     if isinstance(controller, Controller):
         controller.check(task.plant.dy, task.plant.du, steps)
+    elif not all(hasattr(controller, method) for method in ("init", "act", "update")):
+        raise ValueError(f"controller must have init, act and update, but is of type {type(controller).__name__}")
 
 
 def as_saved(save: Sequence[str]) -> tuple[str, ...]:

@@ -1,10 +1,12 @@
 """What a controller faces."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._arrays import Values, as_limits, cast, expect
@@ -76,3 +78,10 @@ class Task(eqx.Module):
         w, process_levels = draw(self.process, jax.random.fold_in(key, 0), times, levels[0])
         e, sensor_levels = draw(self.sensor, jax.random.fold_in(key, 1), times, levels[1])
         return times, w, e, (process_levels, sensor_levels)
+
+
+def scan_pages(page: Callable[[Any, Any], Any], carry: Any, inputs: tuple[Array, ...]) -> Any:
+    """`lax.scan`, with each page's inputs held flat, so that the loops that draw them vectorise."""
+    shaped = lambda flat: tuple(part.reshape(whole.shape[1:]) for part, whole in zip(flat, inputs, strict=True))
+    flat = [whole.reshape(len(whole), -1) for whole in inputs]
+    return lax.scan(lambda carry, flat: page(carry, shaped(flat)), carry, flat)

@@ -66,11 +66,13 @@ class GradientDescent(Learner):
             rates = rates * own.step_size
 
         # Under vmap, indexing here is much quicker than scanning over the losses, which would transpose them.
-        def step(params: Params, index: Array) -> tuple[Params, Params]:
-            params = params - rates[index] * jax.grad(jax.tree.map(lambda leaf: leaf[index], losses))(params)
-            return params, params
+        def step(z: Array, index: Array) -> tuple[Array, Array]:
+            loss = jax.tree.map(lambda leaf: leaf[index], losses)
+            z = z - rates[index] * jax.grad(loss)(z.reshape(params.shape)).ravel()
+            return z, z
 
-        return lax.scan(step, params, jnp.arange(count))[1], GradientDescentState(rounds[-1], peak)
+        path = lax.scan(step, params.ravel(), jnp.arange(count))[1]
+        return path.reshape(count, *params.shape), GradientDescentState(rounds[-1], peak)
 
 
 def _curvature(loss: AffineLoss) -> Float[Array, ""]:

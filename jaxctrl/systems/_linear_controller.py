@@ -83,7 +83,7 @@ class LinearController(CompiledController):
     def shortcut(self, plant: Any) -> Shortcut | None:
         if not isinstance(plant, LinearSystem):
             return None
-        lifted = Lifted(disturbance_response(plant, self).part(slice(plant.dy + plant.du)), PAGE)
+        lifted = Lifted.within(disturbance_response(plant, self).part(slice(plant.dy + plant.du)), PAGE)
 
         def leap(state: LinearState, x: Array, w: Array, e: Array, times: Array, cost: Schedule) -> Leap:
             joint, v = lifted(jnp.concatenate([x, state.s]), jnp.concatenate([w, e], 1))

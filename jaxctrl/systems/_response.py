@@ -13,6 +13,8 @@ from jaxtyping import Array, Float
 from .._linalg import identity_like, solve_lyapunov, spectral_radius, transposed
 from .._stages import Weight, weigh
 
+_DISPATCH = 30_000  # The multiplications that take as long as one more turn of a loop.
+
 
 class Response(eqx.Module):
     """A stable linear filter. States and inputs may have leading axes, to filter many signals at once."""
@@ -136,10 +138,22 @@ class Lifted(eqx.Module):
         blocks = [[self.power, flat(self.reach, 1)], [flat(self.observe, 2), flat(self.toeplitz, 2)]]
         self.whole = transposed(jnp.block(blocks))
 
+    @staticmethod
+    def within(system: StateSpace, steps: int) -> "Lifted":
+        """For calls on `steps` steps, a power of two. Shorter pieces take less arithmetic but more dispatching."""
+        (q, n), m = system.C.shape, system.B.shape[1]
+        work = lambda piece: ((n + m * piece) * (n + q * piece) + _DISPATCH) / piece
+        return Lifted(system, min((2**power for power in range(steps.bit_length())), key=work))
+
     def __call__(self, state: Float[Array, " n"], inputs: Float[Array, "steps m"]) -> tuple[Array, Array]:
-        """The state after the steps, and the outputs (steps, q)."""
-        after = jnp.concatenate([state, inputs.T.ravel()]) @ self.whole
-        return after[: len(state)], after[len(state) :].reshape(len(inputs), -1)
+        """The state after any whole number of pieces, and the outputs (steps, q)."""
+
+        def piece(state: Array, inputs: Array) -> tuple[Array, Array]:
+            after = jnp.concatenate([state, inputs.T.ravel()]) @ self.whole
+            return after[: len(state)], after[len(state) :]
+
+        state, outputs = lax.scan(piece, state, inputs.reshape(-1, len(self.observe), inputs.shape[1]))
+        return state, outputs.reshape(len(inputs), -1)
 
     def each(self, states: Float[Array, "m c n"], signals: Float[Array, "steps c"]) -> tuple[Array, Array]:
         """The same with every signal fed to every input alone: states (m, c, n) and outputs (steps, q, m, c)."""
