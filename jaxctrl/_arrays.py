@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import math
 import operator
+import os
+import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,6 +24,8 @@ P = ParamSpec("P")
 # Anything `as_array` accepts: numbers, nested lists, NumPy and JAX arrays, pandas columns.
 Values = Any
 
+_let_others_run = getattr(os, "sched_yield", lambda: None)  # Windows has none.
+
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
@@ -38,6 +43,14 @@ def is_key(value: Any) -> bool:
 def as_host(array: Any) -> np.ndarray:
     """Any array's numbers, a random key's included."""
     return np.asarray(jax.random.key_data(array) if is_key(array) else array)
+
+
+def soon_on_host(array: Array) -> np.ndarray:
+    """A result that is nearly ready. Sleeping and waking would take longer than a controller's step."""
+    deadline = time.perf_counter() + 5e-4
+    while not array.is_ready() and time.perf_counter() < deadline:  # pyright: ignore[reportAttributeAccessIssue]
+        _let_others_run()
+    return np.asarray(array)
 
 
 def as_numpy(value: Values, name: str) -> np.ndarray:
@@ -119,6 +132,13 @@ def as_sample(value: Values, name: str) -> Any:
     """Finite numbers on their way into `jit`. NumPy input stays on the host, which is the quicker way in."""
     if not isinstance(value, np.ndarray) and is_traced(value):
         return as_array(value, name)
+    if (
+        type(value) is np.ndarray
+        and value.dtype.char in "fd"
+        and value.ndim == 1
+        and math.hypot(*value.tolist()) < 3e38
+    ):
+        return value  # The usual case, in a fifth of the time.
     array = as_numpy(value, name)
     if array.dtype == np.float64 and not jax.config.read("jax_enable_x64") and abs(array).max(initial=0) > 3e38:
         raise ValueError(f"{name} is too large for float32, at {abs(array).max():.3g}")
@@ -231,6 +251,7 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 # a loop to threads or a short sum to a library, which costs more than it saves.
 _CPU_OPTIONS = {
     "xla_backend_optimization_level": 2,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
-from ._arrays import Values, as_sample, as_vector, precise
+from ._arrays import Values, as_sample, as_vector, compiled, is_outermost, soon_on_host
 from ._costs import Cost, Schedule, check_cost
+from ._lanes import without_rare_work
 from ._status import StepInfo
 
 
@@ -50,6 +52,16 @@ class Controller(eqx.Module):
         """Refuse a run that this controller cannot serve."""
 
 
+class _Method:
+    """A method that binds to a pytree, as Equinox's do, but in a fortieth of the time."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __get__(self, module: Any, owner: Any = None) -> Callable[..., Any]:
+        return self.function if module is None else Partial(self.function, module)
+
+
 class CompiledController(Controller):
     """A controller whose steps check their arguments and run compiled, also from a Python loop."""
 
@@ -65,13 +77,20 @@ class CompiledController(Controller):
     @abc.abstractmethod
     def _update(self, state: Any, u: Float[Array, " du"], cost: Schedule) -> tuple[Any, StepInfo]: ...
 
+    @_Method
     def act(self, state: Any, y: Values) -> tuple[Float[Array, " du"], Any]:
-        u, changes = _act(self, state, as_sample(y, "the measurement y"))
+        u, changes = _compiled_act(self, state, as_sample(y, "the measurement y"))
         return u, state._replace(**changes)
 
+    @_Method
     def update(self, state: Any, u_applied: Values, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
         check_cost(cost)
-        return _update(self, state, as_sample(u_applied, "u_applied"), cost)
+        arguments = self, state, as_sample(u_applied, "u_applied"), cost
+        if is_outermost():
+            result, void = _usual_update(*arguments)
+            if not soon_on_host(void):
+                return result
+        return _whole_update(*arguments)
 
     def check(self, dy: int, du: int, steps: int) -> None:
         own_dy, own_du, _ = self.signature
@@ -82,15 +101,15 @@ class CompiledController(Controller):
             )
 
 
-@jax.jit
-@precise
 def _act(controller: CompiledController, state: Any, y: Array) -> tuple[Array, dict[str, Any]]:
     dy, _, dtype = controller.signature
     return controller._act(state, as_vector(y, dy, "the measurement y", dtype))
 
 
-@jax.jit
-@precise
 def _update(controller: CompiledController, state: Any, u: Array, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
     dy, du, dtype = controller.signature
     return controller._update(state, as_vector(u, du, "u_applied", dtype), cost.schedule(dy, du, dtype))
+
+
+_compiled_act, _whole_update = compiled(_act, jax.jit), compiled(_update, jax.jit)
+_usual_update = compiled(without_rare_work(_update), jax.jit)

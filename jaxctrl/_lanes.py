@@ -1,6 +1,7 @@
 """Control flow that stays cheap under `vmap`, whose batch elements are called lanes here."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import jax
@@ -9,11 +10,15 @@ from equinox.internal import unvmap_any
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool
 
 from ._arrays import precise, select
 
 T = TypeVar("T")
+
+# The trace whose rare branches are being left out, and their conditions.
+_SKIPPING: ContextVar[tuple[Any, Any]] = ContextVar("skipping", default=(None, None))
 
 
 def on_cpu() -> bool:
@@ -38,9 +43,34 @@ def rematerialised(function: Callable[..., T]) -> Callable[..., T]:
 
 def rarely(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """`work()` where needed, at no cost when no lane needs it. `work` must be finite in the other lanes."""
+    return if_any_lane(needed, lambda: select(needed, work(), otherwise), otherwise)
+
+
+def if_any_lane(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+    """`work()` in every lane, if some lane needs it."""
+    trace, skipped = _SKIPPING.get()
+    if trace is not None and trace == get_opaque_trace_state():
+        skipped.append(needed)
+        return otherwise
     # Without the checkpoint, reverse mode would fill the residuals of `work` on every idle call.
-    busy = rematerialised(lambda: select(needed, work(), otherwise))
-    return lax.cond(any_lane(needed), busy, lambda: otherwise)
+    return lax.cond(any_lane(needed), rematerialised(work), lambda: otherwise)
+
+
+def without_rare_work(function: Callable[..., T]) -> Callable[..., tuple[T, Bool[Array, ""]]]:
+    """The function less its outermost rare branches, and whether one was needed, which voids the result.
+
+    A compiled call pays for every buffer of its program, in branches not taken too.
+    """
+
+    def hopeful(*args: Any) -> tuple[T, Bool[Array, ""]]:
+        skipped = [jnp.bool_(False)]
+        token = _SKIPPING.set((get_opaque_trace_state(), skipped))
+        try:
+            return function(*args), jnp.stack(skipped).any()
+        finally:
+            _SKIPPING.reset(token)
+
+    return hopeful
 
 
 def per_lane(function: Callable[..., T]) -> Callable[..., T]:

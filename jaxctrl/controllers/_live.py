@@ -1,6 +1,7 @@
 """A controller inside a loop that the library does not own."""
 
 import functools
+import math
 import os
 from typing import Any
 
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_key, as_limits, as_vector, expect, precise
+from .._arrays import Values, as_key, as_limits, as_vector, compiled, expect, soon_on_host
 from .._controller import CompiledController
 from .._costs import Cost, check_cost
 from .._files import load_state, save_state
+from .._lanes import without_rare_work
 from .._status import Fault, RunError, fault_if
+
+_RETRY = -1  # In place of a fault, where the step needs the whole program.
 
 
 class Live:
@@ -42,9 +46,11 @@ class Live:
         # The configuration is compiled in and the state packed, since a call's cost is mostly per argument.
         schedule = cost.schedule(*controller.signature)
         examples = self._packed, np.zeros(self._dy, self._dtype), np.zeros(self._du, self._dtype)
-        self._act = jax.jit(precise(functools.partial(_act, controller, self._packing)))
-        self._update = jax.jit(precise(functools.partial(_update, controller, schedule, self._packing)))
-        jax.block_until_ready((self._act(*examples[:2]), self._update(*examples)))  # So the first step is on time.
+        self._act = compiled(functools.partial(_act, controller, self._packing), jax.jit)
+        update = functools.partial(_update, controller, schedule, self._packing)
+        self._update, self._usual_update = compiled(update, jax.jit), compiled(_or_retry(update), jax.jit)
+        first = self._act(*examples[:2]), self._update(*examples), self._usual_update(*examples)
+        jax.block_until_ready(first)  # So the first step is on time.
 
     @property
     def state(self) -> Any:
@@ -56,8 +62,8 @@ class Live:
         if self._pending is not None:
             raise RuntimeError("act was called twice: call update after applying each input")
         y = as_vector(y, self._dy, "the measurement y", self._dtype)
-        u = np.asarray(self._act(self._packed, y))
-        if not np.isfinite(u).all():
+        u = soon_on_host(self._act(self._packed, y))
+        if not all(map(math.isfinite, u.tolist())):
             raise RunError(Fault.DIVERGED, self.steps)
         u = np.minimum(np.maximum(u, self._lower), self._upper)
         self._pending = y, u
@@ -74,9 +80,12 @@ class Live:
         u = u if u_applied is None else as_vector(u_applied, self._du, "u_applied", self._dtype)
         if self._ends:
             self._check(self.steps + 1)
-        packed, fault = self._update(self._packed, y, u)
+        for update in (self._usual_update, self._update):
+            packed, code = update(self._packed, y, u)
+            if (fault := soon_on_host(code).item()) != _RETRY:
+                break
         self._pending = None
-        if fault := np.asarray(fault).item():
+        if fault:
             raise RunError(Fault(fault), self.steps)
         self._packed, self.steps = packed, self.steps + 1
 
@@ -138,3 +147,11 @@ def _update(
     packed = packing.pack(state)
     broken = jnp.isnan(packed[packing.dtypes.index(y.dtype)]).any() | ~jnp.isfinite(y @ y + u @ u)
     return packed, jnp.where(info.fault > 0, info.fault, fault_if(broken, Fault.DIVERGED))
+
+
+def _or_retry(update: Any) -> Any:
+    def usual(*args: Any) -> Any:
+        (packed, fault), void = without_rare_work(update)(*args)
+        return packed, jnp.where(void, _RETRY, fault)
+
+    return usual

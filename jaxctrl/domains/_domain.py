@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_array, as_numpy, compiled, in_float64, is_traced, precise
-from .._lanes import any_lane, rematerialised
+from .._lanes import if_any_lane
 from .._linalg import check_symmetric, symmetric
 from ._metrics import Diagonal, Metric, check_dense, factor
 from ._newton import Jacobian, ProjectionReport, project_weighted
@@ -70,7 +70,6 @@ class Domain(eqx.Module):
         outside = self.may_exclude(point)
         inside = Projection(point, ProjectionReport.exact(point, point))
 
-        @rematerialised
         def solve() -> Projection:
             if metric is None:
                 result = _clip(self, point)
@@ -79,7 +78,7 @@ class Domain(eqx.Module):
                 return Projection(*project_weighted(self, metric.factored(), point, warm))
             return Projection(result, ProjectionReport.exact(point, result, metric))
 
-        return lax.cond(any_lane(outside), solve, lambda: inside)
+        return if_any_lane(outside, solve, inside)
 
     def project(self, point: Values, metric: Values | None = None) -> Projection:
         """The member nearest to `point` in the norm x' metric x, and a `ProjectionReport`.
