@@ -22,6 +22,7 @@ SIGNALS = ("cost", "y", "u", "w", "e", "projected")
 SUMMED = ("cost", "projected")
 
 _CHAPTER = 16  # Pages whose noise is drawn together.
+_KEPT_NUMBERS = 25_000_000
 _RUNAWAY = 1e10
 _BLUR = 1e-4  # The share of the cost that round-off in y may reach.
 
@@ -88,7 +89,10 @@ def advance(
         return LoopState(jnp.maximum(end, state.t), state.key, x, controller, v, levels, scale, spent, status), saved
 
     begins = state.t + length * jnp.arange(chapters, dtype=jnp.int32)
-    state, saved = lax.scan(chapter if chapters <= 16 else jax.checkpoint(chapter), state, begins)
+    # A second checkpoint costs reverse mode one more pass, so it is only for runs whose pages would fill memory.
+    kept = sum(leaf.size for leaf in jax.tree.leaves(state)) + 4 * PAGE * (task.plant.dx + len(state.v))
+    roomy = chapters <= 16 or pages * kept <= _KEPT_NUMBERS
+    state, saved = lax.scan(chapter if roomy else jax.checkpoint(chapter), state, begins)
     return state, {name: _gather(name, values, plan, grain) for name, values in saved.items()}
 
 
