@@ -71,7 +71,7 @@ def solve(matrix: Square, right: Float[Array, "n k"]) -> Float[Array, "n k"]:
     Factoring both sides together permutes `right` inside LAPACK. `jnp.linalg.solve` does that in a loop that,
     on a CPU, takes several times longer than the factorisation.
     """
-    factors, size = lax.linalg.lu(jnp.concatenate([matrix, right], 1))[0], len(matrix)
+    factors, size = lax.linalg.lu(jnp.concatenate([matrix.T, right.T]).T)[0], len(matrix)
     width = _unthreaded_width(size) or right.shape[1]
     parts = [factors[:, start : start + width] for start in range(size, factors.shape[1], width)]
     upper = factors[:, :size]

@@ -54,9 +54,12 @@ class Jacobian(NamedTuple):
         return Jacobian(entries[:, None, None], jnp.zeros_like(entries))
 
     def times(self, array: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
-        rows = array.reshape(-1, len(self.normal))
-        product = jnp.einsum("rbi,bij->rbj", rows.reshape(len(rows), *self.blocks.shape[:2]), self.blocks)
-        return (product.reshape(rows.shape) - jnp.outer(rows @ self.normal, self.normal)).reshape(array.shape)
+        return self.times_columns(array.reshape(-1, len(self.normal)).T).T.reshape(array.shape)
+
+    def times_columns(self, columns: Float[Array, "d n"]) -> Float[Array, "d n"]:
+        count, k, _ = self.blocks.shape
+        product = self.blocks @ columns.reshape(count, k, -1)
+        return product.reshape(columns.shape) - jnp.outer(self.normal, self.normal @ columns)
 
 
 class _Iterate(NamedTuple):
@@ -80,22 +83,24 @@ def _balance(scale: Array, p: Vector, y: Vector) -> Float[Array, ""]:
     return scale * jnp.where(squares[0] > 0, jnp.clip(ratio, 0.01, 1), 0.1)
 
 
-def _newton_matrix(S: Factor, V: Factor, sigma: Array, jacobian: Jacobian) -> Factor:
-    return jacobian.times(S - sigma * V) + sigma * V
+def _newton_matrix(St: Factor, Vt: Factor, sigma: Array, jacobian: Jacobian) -> Factor:
+    """From the transposes of S and V, so that it is built in LAPACK's layout."""
+    return (jacobian.times_columns(St - sigma * Vt) + sigma * Vt).T
 
 
 def _newton(
-    domain: "Domain", S: Factor, V: Factor, point: Array, p: Vector, y: Vector, tolerance: Array, limit: Array
+    domain: "Domain", S: Factor, V: Factor, point: Array, p: Vector, y: Vector, tolerance: Array, first: Array
 ) -> tuple[_Iterate, Int[Array, ""]]:
-    """The best iterate within `limit` steps from (p, y), and the number of steps."""
-    target, scale = point.ravel(), norm(S) / norm(V)
+    """The best iterate on the way from (p, y), and the number of steps. The `first` attempt is the bolder."""
+    limit, boldness = jnp.where(first, _FIRST_STEPS, _RESCUE_STEPS), jnp.where(first, 3, 1).astype(S.dtype)
+    target, scale, St, Vt = point.ravel(), norm(S) / norm(V), S.T, V.T
     round_off = 4 * jnp.finfo(S.dtype).eps * norm(S) / len(S) ** 0.5
 
     def evaluate(x: Vector, sigma: Array) -> _Trial:
         p, clipped = domain.clip(x.reshape(point.shape))
         p = p.ravel()
-        y, distance = sigma * (x - p), S @ (p - target)
-        residual = distance + V @ y
+        y, distance = sigma * (x - p), (p - target) @ St
+        residual = distance + y @ Vt
         lengths = norm(jnp.stack([residual, distance, x]), axis=1)
         goal = jnp.maximum(tolerance * lengths[1], round_off * lengths[2])
         return _Trial(_Iterate(p, y, lengths[0], lengths[0] <= goal), sigma, residual, clipped)
@@ -104,8 +109,8 @@ def _newton(
         current, best, count = state
         p, y, error, _ = current.iterate
         jacobian = domain.jacobian(current.clipped)
-        dx = -solve(_newton_matrix(S, V, current.sigma, jacobian), current.residual[:, None])[:, 0]
-        dp, sigma = jacobian.times(dx), _balance(scale, p, y)
+        dx = -solve(_newton_matrix(St, Vt, current.sigma, jacobian), current.residual[:, None])[:, 0]
+        dp, sigma = jacobian.times(dx), boldness * _balance(scale, p, y)
         start, direction = p + y / sigma, dp + current.sigma / sigma * (dx - dp)
 
         def rejected(search: tuple[Array, _Trial]) -> Array:
@@ -121,9 +126,9 @@ def _newton(
     def unfinished(state: tuple[_Trial, _Iterate, Array]) -> Array:
         return (state[2] < limit) & ~state[1].converged & jnp.isfinite(state[0].iterate.error)
 
-    sigma = _balance(scale, p, y)
-    first = evaluate(p + y / sigma, sigma)
-    return lax.while_loop(unfinished, step, (first, first.iterate, jnp.int32(0)))[1:]
+    sigma = boldness * _balance(scale, p, y)
+    origin = evaluate(p + y / sigma, sigma)
+    return lax.while_loop(unfinished, step, (origin, origin.iterate, jnp.int32(0)))[1:]
 
 
 class _Attempt(NamedTuple):
@@ -150,8 +155,7 @@ def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tu
     def attempt(last: _Attempt) -> _Attempt:
         first, exact = last.number == 0, last.ridge == 0
         S_now, V_now = lax.cond(exact, lambda _: (S, V), regularised, last.ridge)
-        limit = jnp.where(first, _FIRST_STEPS, _RESCUE_STEPS)
-        found, steps = _newton(domain, S_now, V_now, point, last.p, last.y, jnp.where(exact, tolerance, 1e-2), limit)
+        found, steps = _newton(domain, S_now, V_now, point, last.p, last.y, jnp.where(exact, tolerance, 1e-2), first)
         best = select(first | (exact & (found.converged | (found.error < last.best.error))), found, last.best)
         ridge = jnp.where(first, jnp.sum(S * S) / 100, last.ridge / 10)
         ridge = jnp.where(ridge * jnp.sum(V * V) > 1, ridge, 0)
@@ -190,7 +194,7 @@ def _implicit_rule(primals: Any, tangents: Any) -> Any:
     clipped = domain.clip((p + y / sigma).reshape(point.shape))[1]
     jacobian, drift = domain.jacobian(clipped), domain.drift(clipped, d_domain)
     forcing = S @ (d_point.ravel() - (V @ y) @ dV) - dV @ y - (S - sigma * V) @ drift
-    dx = inverse(_newton_matrix(S, V, sigma, jacobian)) @ forcing
+    dx = inverse(_newton_matrix(S.T, V.T, sigma, jacobian)) @ forcing
     dp = jnp.where(report.active, jacobian.times(dx) + drift, d_point.ravel())
     dy = jnp.where(report.active, sigma * (dx - dp), 0)
     none = np.zeros((), jax.dtypes.float0)
