@@ -77,7 +77,7 @@ def riccati():
                 call = jax.tree_util.Partial(
                     jax.jit(jax.vmap(jc.solve_dare)), *(jnp.stack([part] * 256) for part in problem)
                 )
-                yield row(f"{case}, jit and vmap", call, 256, "ms", "SciPy", row("", scipy_call, 1, "ms")["value"])
+                yield row(f"{case}, jit and vmap", call, 256, "ms", "SciPy", scipy_call, 1)
 
 
 def parameter_free():

@@ -95,7 +95,7 @@ def active_radius():
     problem = cp.Problem(cp.Minimize(distance), [sum(map(cp.sigma_max, blocks)) <= 0.2])
     root.value = np.linalg.inv(np.asarray(final.learner.V, float))
     target.value = root.value @ (np.ravel(final.params) + 1e-3 * np.random.default_rng(0).normal(size=60))
-    theirs = 1e6 * seconds(lambda: problem.solve("CLARABEL"))
+    theirs = 1e6 * seconds(lambda: problem.solve("CLARABEL"))[0]
     yield one | dict(against="cvxpy's projection", theirs=theirs, speedup=theirs / one["value"])
 
 
@@ -114,9 +114,9 @@ def swept():
 def scaling():
     task = task_of(size := WORKLOADS["small"])
     run = lambda steps, seeds: compared(task, controller_of(task, size), steps, seeds, True)
-    base = seconds(run(size.steps, 256)) * 1e6 / size.steps / 256
+    base = dict(against="small", rival=run(size.steps, 256), rival_count=size.steps * 256)
     for case, steps, seeds in (("10 times the steps", 10 * size.steps, 256), ("10 times the seeds", size.steps, 2560)):
-        yield row(case, run(steps, seeds), steps * seeds, against="small", rival=base)
+        yield row(case, run(steps, seeds), steps * seeds, **base)
 
 
 def startup():
@@ -159,7 +159,8 @@ def floors():
     """The least time per step that this device's matrix products and memory allow."""
     square, long = jnp.ones((2048, 2048)), jnp.ones(2**26)
     product, shift = jax.jit(lambda x: jnp.matmul(x, x, precision="highest")), jax.jit(lambda x: x + 1)
-    flops, bytes_moved = 2 * 2048**3 / seconds(lambda: product(square)), 2 * long.nbytes / seconds(lambda: shift(long))
+    times = seconds(lambda: product(square), lambda: shift(long))
+    flops, bytes_moved = 2 * 2048**3 / times[0], 2 * long.nbytes / times[1]
     for name, size in WORKLOADS.items():
         d, p = size.memory * size.du * size.dy, size.dy + size.du
         yield dict(case=f"{name}, 6 d^2 p flops", value=6e6 * d * d * p / flops, unit="us/step")

@@ -33,24 +33,33 @@ def baseline_of(size: Workload, seeds: int, plant_seed: int = 0):
     return jax.default_matmul_precision("highest")(lambda: run(keys))
 
 
-def seconds(call, repeats: int = 9, budget: float = 4.0) -> float:
-    """The median time of a call after a first one that compiles. Slow calls are repeated less, but twice."""
-    jax.block_until_ready(call())
-    times = []
-    while len(times) < 2 or (len(times) < repeats and sum(times) < budget):
+def seconds(*calls, repeats: int = 9, budget: float = 8.0) -> list[float]:
+    """Each call's median time, after a first run that compiles. Slow calls are repeated less, but three times.
+
+    The calls take turns, so that a change in the machine's load reaches all of them.
+    """
+
+    def once(call) -> float:
         started = time.perf_counter()
         jax.block_until_ready(call())
-        times.append(time.perf_counter() - started)
-    return float(np.median(times))
+        return time.perf_counter() - started
+
+    for call in calls:
+        once(call)
+    rounds = []
+    while len(rounds) < 3 or (len(rounds) < repeats and np.sum(rounds) < budget):
+        rounds.append([once(call) for call in calls])
+    return np.median(rounds, 0).tolist()
 
 
-def row(case: str, call, count: float, unit: str = "us/step", against: str = "", rival=None) -> dict:
-    """A timing per `count` units. `rival` is a call, or a time per unit; `speedup` is its time over ours."""
-    scale = dict(us=1e6, ms=1e3)[unit[:2]] / count
-    found = dict(case=case, value=seconds(call) * scale, unit=unit)
+def row(case: str, call, count: float, unit: str = "us/step", against: str = "", rival=None, rival_count=None) -> dict:
+    """A timing per `count` units, beside a `rival` call on as many or on `rival_count`; `speedup` is their ratio."""
+    scale = dict(us=1e6, ms=1e3)[unit[:2]]
+    times = seconds(call) if rival is None else seconds(call, rival)
+    found = dict(case=case, value=times[0] * scale / count, unit=unit)
     if rival is None:
         return found
-    theirs = seconds(rival) * scale if callable(rival) else rival
+    theirs = times[1] * scale / (rival_count or count)
     return found | dict(against=against, theirs=theirs, speedup=theirs / found["value"])
 
 

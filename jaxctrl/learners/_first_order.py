@@ -14,7 +14,6 @@ from .._arrays import Values, as_array, as_optional_positive, as_positive, cast,
 from .._status import StepInfo
 from ..domains._domain import Domain
 from ._learner import AffineLoss, Learner, Params, Rounds, info_of, unprojected_rounds
-from ._regularizer import running_max
 
 
 class GradientDescentState(NamedTuple):
@@ -60,7 +59,7 @@ class GradientDescent(Learner):
         rounds = state.rounds + jnp.arange(1, count + 1, dtype=jnp.int32)
         rates, peak = (rounds.astype(params.dtype) + own.delay) ** -own.power, state.peak
         if own.step_size is None:
-            peaks = jnp.maximum(peak, running_max(jax.vmap(_curvature)(losses)))
+            peaks = jnp.maximum(peak, lax.cummax(jax.vmap(_curvature)(losses)))
             rates, peak = divide(rates, peaks), peaks[-1]
         else:
             rates = rates * own.step_size

@@ -67,7 +67,7 @@ class Regularizer(eqx.Module):
 
         # With forgetting the peak fades too, so that a disturbance after a long silence counts as a jump.
         lasting = 1.0 if self.forgetting is None else (jnp.maximum(self.forgetting, 0.99) ** ahead)[:, None]
-        peaks = lasting * jnp.maximum(ridge.peak[None], running_max(energy / lasting))
+        peaks = lasting * jnp.maximum(ridge.peak[None], lax.cummax(energy / lasting))
         totals = peaks.sum(-1)
         faintest = jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps
         totals = jnp.where(totals < faintest, 0, totals)
@@ -100,7 +100,3 @@ class Regularizer(eqx.Module):
         held_now = jnp.where(changed, held, ridge.held)
         after = Ridge(held_now, unit[-1], decay[-1], peaks[-1], ceiling, page, ridge.rounds + count)
         return rarely(changed, retune, V), after, unit * decay, interrupted
-
-
-def running_max(values: Float[Array, "rounds ..."]) -> Float[Array, "rounds ..."]:
-    return lax.associative_scan(jnp.maximum, values)
