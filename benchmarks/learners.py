@@ -92,7 +92,7 @@ def measure(problem, prepare):
         run = prepare(make, geometry)
         rate = min(rates, key=lambda rate, run=run: np.nan_to_num(float(run(rate)[1]), nan=np.inf))
         loss, regret = map(float, run(rate))
-        micros = seconds(lambda run=run, rate=rate: run(rate), 3) / STEPS / SEEDS * 1e6
+        micros = seconds(lambda run=run, rate=rate: run(rate), repeats=3)[0] / STEPS / SEEDS * 1e6
         yield dict(problem=problem, learner=name, rate=rate or None, loss=loss, regret=regret, us_per_step=micros)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from .._arrays import precise
 from .._signals import PAGE
-from .._stages import QuadraticStage
+from .._stages import QuadraticStage, weigh
 from ..controllers._drc import DRC, Filter, PagedLoop
 from ..domains._metrics import Factored
 from ..learners._learner import AffineLoss
@@ -35,17 +35,23 @@ def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool
     task, family, key, horizon = problem
     plant = task.plant
     paged, cost = PagedLoop(family, plant), task.cost.schedule(plant.dy, plant.du, plant.dtype)
+    # If the weights are constant and the features are plain lags, the last lag's rows determine the whole `bound`.
+    shifts = curvature and family.features.basis is None and len(cost.stages.root) == 1
+    skipped = len(z) - len(z) // family.shape[0] if shifts else 0
 
     def page(carry: Any, inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
         (state, regressors, total), (times, w, e) = carry, inputs
         state, natural, signals = paged.natural(state, w, e, times)
         regressors, H = paged.filtered(regressors, signals)
         losses = AffineLoss(cost.over(times), natural, H.reshape(*natural.shape, -1))
-        part = expand_losses(losses, (times < horizon).astype(z.dtype), z, curvature)
-        return (state, regressors, jax.tree.map(jnp.add, total, part)), None
+        part = expand_losses(losses, (times < horizon).astype(z.dtype), z, curvature, skipped)
+        last = jnp.tensordot((times == horizon - 1).astype(z.dtype), losses.matrix, 1) if shifts else None
+        return (state, regressors, jax.tree.map(jnp.add, total, (part, last))), None
 
     square = jnp.zeros((len(z), len(z)), z.dtype) if curvature else None
-    zero = Expansion(z[0] * 0, z * 0, square, None if isinstance(cost.stages, QuadraticStage) else square)
+    bound = None if square is None else square[skipped:]
+    nothing = Expansion(z[0] * 0, z * 0, bound, None if isinstance(cost.stages, QuadraticStage) else square)
+    zero = nothing, jnp.zeros((plant.dy + plant.du, len(z)), z.dtype) if shifts else None
     pages = min(_CHAPTER, math.ceil(steps / PAGE))
 
     def chapter(carry: Any, first_page: Array) -> tuple[Any, None]:
@@ -57,7 +63,25 @@ def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool
 
     joint = jnp.concatenate([plant.x0, family.nominal.init().s])
     start = joint, family.rested_regressors(), task.rested_levels(), zero
-    return lax.scan(jax.checkpoint(chapter), start, jnp.arange(0, math.ceil(steps / PAGE), pages, jnp.int32))[0][3]
+    firsts = jnp.arange(0, math.ceil(steps / PAGE), pages, jnp.int32)
+    total, last = lax.scan(jax.checkpoint(chapter), start, firsts)[0][3]
+    return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], last))) if shifts else total
+
+
+def _from_last_lag(bottom: Float[Array, "k d"], final: Float[Array, "p d"]) -> Float[Array, "d d"]:
+    """The sum of H'H over a run from rest, given its last k rows and the final step's H.
+
+    Block (i, j) sums what block (i + 1, j + 1) does, and the final step too.
+    """
+    k, d = bottom.shape
+
+    def above(below: Array, extra: Array) -> tuple[Array, Array]:
+        rows = jnp.pad(below[:, k:], ((0, 0), (0, k))) + extra
+        return rows, rows
+
+    rest = lax.scan(above, bottom, (final.T[: d - k] @ final).reshape(-1, k, d), reverse=True)[1]
+    lower = jnp.tril(jnp.concatenate([rest.reshape(-1, d), bottom]))
+    return lower + jnp.tril(lower, -1).T
 
 
 def _search(problem: Problem, steps: int) -> tuple[Filter, Float[Array, ""], Factored]:

@@ -27,15 +27,17 @@ class Expansion(NamedTuple):
     hessian: Matrix | None
 
 
-def expand_losses(losses: AffineLoss, counted: Float[Array, " n"], z: Float[Array, " d"], curvature: bool) -> Expansion:
-    """The sum of a stack of losses, each counted once or not at all."""
+def expand_losses(
+    losses: AffineLoss, counted: Float[Array, " n"], z: Float[Array, " d"], curvature: bool, skipped: int = 0
+) -> Expansion:
+    """The sum of a stack of losses, each counted once or not at all. `bound` lacks its first `skipped` rows."""
     costs, v, H = losses.cost, losses.offset + losses.matrix @ z, counted[:, None, None] * losses.matrix
     values, slopes = jax.vmap(lambda cost, v: jax.value_and_grad(cost)(v))(costs, v)
-    gram = lambda left, right: transposed(left.reshape(-1, len(z))) @ right.reshape(-1, len(z))
+    gram = lambda left, right: transposed(left.reshape(-1, left.shape[-1])) @ right.reshape(-1, len(z))
     bound = hessian = None
     if curvature:
         rows = jax.vmap(AffineLoss.whitened)(AffineLoss(costs, v, H))
-        bound = gram(rows, rows)
+        bound = gram(rows[..., skipped:], rows)
         if not isinstance(costs, QuadraticStage):
             hessian = gram(H, jax.vmap(lambda cost, v: jax.hessian(cost)(v))(costs, v) @ H)
     return Expansion(counted @ values, slopes.ravel() @ H.reshape(-1, len(z)), bound, hessian)

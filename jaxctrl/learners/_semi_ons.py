@@ -183,7 +183,7 @@ def _by_folds(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals:
 def _by_rows(V: Factor, z: Vector, rows: Float[Array, "rounds p d"], residuals: _Residuals) -> tuple[Factor, Array]:
     def step(carry: tuple[Factor, Vector], inputs: tuple[Array, _Residuals]) -> tuple[Any, Vector]:
         (V, z), (rows, residual) = carry, inputs
-        predictions = rows @ z
+        predictions = jnp.zeros(len(rows), z.dtype) if residual.least_squares else rows @ z  # They would cancel.
         targets = predictions - residual(predictions)
         for row, target in zip(rows, targets, strict=True):
             V, _, inverted, gains = add_rows(V, row[None])
