@@ -45,7 +45,7 @@ def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool
         regressors, H = paged.filtered(regressors, signals)
         losses = AffineLoss(cost.over(times), natural, H.reshape(*natural.shape, -1))
         part = expand_losses(losses, (times < horizon).astype(z.dtype), z, curvature, skipped)
-        last = jnp.tensordot((times == horizon - 1).astype(z.dtype), losses.matrix, 1) if shifts else None
+        last = jnp.where((times == horizon - 1).any(), losses.matrix[(horizon - 1) % PAGE], 0) if shifts else None
         return (state, regressors, jax.tree.map(jnp.add, total, (part, last))), None
 
     square = jnp.zeros((len(z), len(z)), z.dtype) if curvature else None

@@ -110,5 +110,10 @@ def minimise(
     damping = jnp.asarray(1.0 if not quadratic else least if free else 1e-3, dtype)
     origin = first._replace(bound=None)
     begin = _Search(start, origin, gap_of(start, origin), damping, 0 * start, jnp.int32(0), jnp.int32(0))
+    if quadratic:  # Where the unconstrained minimiser is allowed, it is usually the answer already.
+        z = start - inverse_bound.solve(first.gradient)
+        at = expand(z)
+        allowed = ~domain.may_exclude(z.reshape(shape)) & (at.value < first.value)
+        begin = select(allowed, begin._replace(z=z, at=at, gap=gap_of(z, at)), begin)
     end = lax.while_loop(unfinished, step, begin)
     return end.z.reshape(shape), end.gap, metric(end.at, least)
