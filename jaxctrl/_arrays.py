@@ -1,30 +1,23 @@
 """Turning users' values into checked arrays, and small helpers for arrays and pytrees."""
 
 import contextlib
-import functools
 import math
 import operator
-import os
-import time
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 T = TypeVar("T")
-P = ParamSpec("P")
 
 # Anything `as_array` accepts: numbers, nested lists, NumPy and JAX arrays, pandas columns.
 Values = Any
-
-_let_others_run = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 
 def is_traced(*trees: Any) -> bool:
@@ -43,14 +36,6 @@ def is_key(value: Any) -> bool:
 def as_host(array: Any) -> np.ndarray:
     """Any array's numbers, a random key's included."""
     return np.asarray(jax.random.key_data(array) if is_key(array) else array)
-
-
-def soon_on_host(array: Array) -> np.ndarray:
-    """A result that is nearly ready. Sleeping and waking would take longer than a controller's step."""
-    deadline = time.perf_counter() + 5e-4
-    while not array.is_ready() and time.perf_counter() < deadline:  # pyright: ignore[reportAttributeAccessIssue]
-        _let_others_run()
-    return np.asarray(array)
 
 
 def as_numpy(value: Values, name: str) -> np.ndarray:
@@ -234,59 +219,3 @@ def safe_sqrt(value: Array) -> Array:
 
 def norm(array: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     return safe_sqrt(jnp.sum(array * array, axis))
-
-
-def precise(function: Callable[P, T]) -> Callable[P, T]:
-    """Trace with full-precision products: accelerators round float32 operands by default."""
-
-    @functools.wraps(function)
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"):
-            return function(*args, **kwargs)
-
-    return wrapped
-
-
-# The programs are many small loops. These options halve their compile time and memory, and keep XLA from handing
-# a loop to threads or a short sum to a library, which costs more than it saves.
-_CPU_OPTIONS = {
-    "xla_backend_optimization_level": 2,
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
-if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
-    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
-with jax.core.eval_context():
-    _UNTRANSFORMED = get_opaque_trace_state()
-
-
-def is_outermost() -> bool:
-    """Whether a compiled function called now would run at once, outside any transformation."""
-    return get_opaque_trace_state() == _UNTRANSFORMED
-
-
-def compiled(function: Callable[P, T], jit: Any = eqx.filter_jit) -> Callable[P, T]:
-    """`jit`, with full-precision products. Only an outermost call may choose the compiler's options."""
-    exact = precise(function)
-    plain, tuned = jit(exact), jit(exact, compiler_options=_CPU_OPTIONS)
-
-    def chosen() -> Any:
-        free = is_outermost() and not jax.config.read("jax_disable_most_optimizations")
-        return tuned if free and jax.default_backend() == "cpu" else plain
-
-    call: Any = functools.wraps(function)(lambda *args, **kwargs: chosen()(*args, **kwargs))
-    call.lower = lambda *args: chosen().lower(*args)
-    return call
-
-
-def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:
-    """Run a design computation in float64 and round its result to `dtype`.
-
-    Riccati equations and normal equations square the condition number, which float32 cannot afford on real
-    plants. The switch is local to this call and thread. Traced arguments keep the precision of their trace.
-    """
-    if is_traced(args):
-        return function(*cast(args, dtype))
-    with jax.core.eval_context(), jax.enable_x64(True):
-        return cast(function(*cast(args, jnp.float64)), dtype)

@@ -2,17 +2,20 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
-from ._arrays import Values, as_sample, as_vector, compiled, is_outermost, soon_on_host
+from ._arrays import Values, as_sample, as_vector
+from ._compiled import compiled, is_outermost, soon_on_host
 from ._costs import Cost, Schedule, check_cost
 from ._lanes import without_rare_work
 from ._status import StepInfo
+
+T = TypeVar("T")
 
 
 class Leap(NamedTuple):
@@ -52,14 +55,14 @@ class Controller(eqx.Module):
         """Refuse a run that this controller cannot serve."""
 
 
-class _Method:
-    """A method that binds to a pytree, as Equinox's do, but in a fortieth of the time."""
+def _quick_method(function: T) -> T:
+    """A method that binds to a pytree, as Equinox's do, but without building and checking a module."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    class Method:
+        def __get__(self, module: Any, owner: Any = None) -> Any:
+            return function if module is None else Partial(function, module)  # pyright: ignore[reportArgumentType]
 
-    def __get__(self, module: Any, owner: Any = None) -> Callable[..., Any]:
-        return self.function if module is None else Partial(self.function, module)
+    return Method()  # pyright: ignore[reportReturnType]
 
 
 class CompiledController(Controller):
@@ -77,12 +80,12 @@ class CompiledController(Controller):
     @abc.abstractmethod
     def _update(self, state: Any, u: Float[Array, " du"], cost: Schedule) -> tuple[Any, StepInfo]: ...
 
-    @_Method
+    @_quick_method
     def act(self, state: Any, y: Values) -> tuple[Float[Array, " du"], Any]:
         u, changes = _compiled_act(self, state, as_sample(y, "the measurement y"))
         return u, state._replace(**changes)
 
-    @_Method
+    @_quick_method
     def update(self, state: Any, u_applied: Values, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
         check_cost(cost)
         arguments = self, state, as_sample(u_applied, "u_applied"), cost

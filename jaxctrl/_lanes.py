@@ -13,7 +13,8 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool
 
-from ._arrays import precise, select
+from ._arrays import select
+from ._compiled import precise
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ._arrays import divide, known, precise
+from ._arrays import divide, known
+from ._compiled import precise
 from ._lanes import on_cpu, per_lane
 
 Square = Float[Array, "n n"]

@@ -159,7 +159,8 @@ class RandomWalk(Gaussian):
         super().__init__(std)
 
     def parts(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Parts:
-        return super().parts(key, times, like)[::-1]
+        steps, zeros = super().parts(key, times, like)
+        return zeros, steps
 
     def walks(self) -> bool:
         return True

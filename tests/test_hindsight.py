@@ -79,3 +79,24 @@ def test_a_cost_without_curvature_needs_a_radius():
     task, controller = jc.Task(problems.plant(), jc.Huber(1.0, 1.0)), jc.drc(problems.plant(), jc.Huber(1.0, 1.0))
     with pytest.raises(ValueError, match="needs a radius"):
         jc.compare(task, {"a": controller}, steps=10, seeds=1)
+
+
+@pytest.mark.parametrize("quiet", [0, 41])
+def test_several_channels_agree_with_dense_least_squares_even_on_fewer_steps_than_lags(quiet):
+    rng, steps, shape = np.random.default_rng(1), 45, (6, 2, 2)
+    plant, Q = jc.LinearSystem(*oracles.random_plant(rng, 3, 2, 2, 0.7)), np.array([[2.0, 0.5], [0.5, 1.0]])
+    task = jc.Task(
+        plant, jc.Quadratic(Q, 0.3), jc.Replay(rng.normal(size=(steps, 3)) * (np.arange(steps) >= quiet)[:, None])
+    )
+    controller = jc.drc_ons(plant, task.cost, nominal=jc.static_feedback(np.zeros((2, 2))), memory=6)
+
+    def weighted(z):
+        run = jc.simulate(task, controller.frozen(z.reshape(shape)), steps=steps)
+        return np.append(run.y @ np.linalg.cholesky(Q), np.sqrt(0.3) * run.u)
+
+    rest = weighted(np.zeros(24))
+    H = np.stack([weighted(unit) - rest for unit in np.eye(24)], -1)
+    least = np.sum((rest + H @ np.linalg.lstsq(H, -rest)[0]) ** 2)
+    best = jc.best_in_hindsight(task, controller, jc.simulate(task, controller, steps=steps))
+    assert_allclose(best.rollout.cost.sum(), least, rtol=1e-8)
+    assert least < 0.99 * rest @ rest and best.gap < 1e-7 * least

@@ -161,3 +161,34 @@ class TestFloat32:
         task = jc.Task(plant, problems.cost(), jc.Constant(1e6) + jc.Gaussian(0.1))
         with pytest.raises(jc.RunError, match="needs float64"):
             jc.simulate(task, jc.static_feedback(0.0), steps=100, key=0)
+
+
+def test_the_compilers_options_change_no_result_and_stay_out_of_a_users_jit():
+    jax.config.update("jax_disable_most_optimizations", False)
+    task, controller = problems.task(), problems.controller(memory=2, radius=1.0)
+    run = jc.simulate(task, controller, steps=70, key=0)
+    assert run.projected.any()
+    assert_allclose(jax.jit(lambda: jc.simulate(task, controller, steps=70, key=0).u)(), run.u, atol=1e-8)
+
+
+def test_a_plant_too_large_to_lift_by_whole_pages_equals_stepping():
+    plant = jc.LinearSystem(*oracles.random_plant(np.random.default_rng(0), 40, 5, 1, 0.9))
+    task = jc.Task(plant, problems.cost(), jc.Gaussian(1.0), jc.Gaussian(0.1))
+    controller = jc.drc_ons(plant, task.cost, memory=2)
+    run = jc.simulate(task, controller, steps=96, key=0)
+    assert_allclose(run.u, problems.by_hand(task, controller, run)[0], atol=1e-8)
+
+
+def test_act_and_update_are_pytrees_that_cross_jit():
+    controller, y = problems.controller(), np.ones(1)
+
+    def step(act, update, state):
+        u, state = act(state, y)
+        return update(state, u, problems.cost())[0]
+
+    eager = compiled = controller.init()
+    for _ in range(5):
+        eager = step(controller.act, controller.update, eager)
+        compiled = jax.jit(step)(controller.act, controller.update, compiled)
+    assert eager.params.any()
+    assert_allclose(compiled.params, eager.params)

@@ -7,7 +7,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_count, as_matrix, as_positive, cast, compiled, expect, in_float64, known
+from .._arrays import Values, as_count, as_matrix, as_positive, cast, expect, known
+from .._compiled import compiled, in_float64
 from .._costs import Cost, Schedule, check_cost
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import check_dense

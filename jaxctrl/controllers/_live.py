@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_key, as_limits, as_vector, compiled, expect, soon_on_host
+from .._arrays import Values, as_key, as_limits, as_vector, expect
+from .._compiled import compiled, soon_on_host
 from .._controller import CompiledController
 from .._costs import Cost, check_cost
 from .._files import load_state, save_state
@@ -135,12 +136,12 @@ class _Packing:
         return self.structure.unflatten(leaves)
 
 
-def _act(controller: CompiledController, packing: _Packing, packed: list[Array], y: Array) -> Array:
+def _act(controller: CompiledController, packing: _Packing, packed: list[Array], y: Values) -> Array:
     return controller._act(packing.unpack(packed), y)[0]
 
 
 def _update(
-    controller: CompiledController, cost: Any, packing: _Packing, packed: list[Array], y: Array, u: Array
+    controller: CompiledController, cost: Any, packing: _Packing, packed: list[Array], y: Values, u: Values
 ) -> Any:
     state = packing.unpack(packed)
     state, info = controller._update(state._replace(**controller._act(state, y)[1]), u, cost)

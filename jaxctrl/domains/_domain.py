@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._arrays import Values, as_array, as_numpy, compiled, in_float64, is_traced, precise
+from .._arrays import Values, as_array, as_numpy, is_traced
+from .._compiled import compiled, in_float64, precise
 from .._lanes import if_any_lane
 from .._linalg import check_symmetric, symmetric
 from ._metrics import Diagonal, Metric, check_dense, factor

@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import divide, norm, precise, select
+from .._arrays import divide, norm, select
+from .._compiled import precise
 from .._lanes import kept, only_where
 from .._linalg import identity_like, inverse, solve
 from ._metrics import Diagonal, Factor, Factored

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import precise
+from .._compiled import precise
 from .._signals import PAGE
 from .._stages import QuadraticStage, weigh
 from ..controllers._drc import DRC, Filter, PagedLoop
@@ -65,7 +65,9 @@ def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool
     start = joint, family.rested_regressors(), task.rested_levels(), zero
     firsts = jnp.arange(0, math.ceil(steps / PAGE), pages, jnp.int32)
     total, last = lax.scan(jax.checkpoint(chapter), start, firsts)[0][3]
-    return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], last))) if shifts else total
+    if last is None or total.bound is None:
+        return total
+    return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], last)))
 
 
 def _from_last_lag(bottom: Float[Array, "k d"], final: Float[Array, "p d"]) -> Float[Array, "d d"]:

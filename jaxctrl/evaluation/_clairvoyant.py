@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_count, as_key, compiled, expect
+from .._arrays import as_count, as_key, expect
+from .._compiled import compiled
 from .._controller import CompiledController
 from .._costs import Quadratic, Schedule, VaryingQuadratic
 from .._linalg import identity_like, inverse, symmetric

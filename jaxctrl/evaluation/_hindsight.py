@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_count, cast, compiled, expect, in_float64
+from .._arrays import Values, as_count, cast, expect
+from .._compiled import compiled, in_float64
 from .._signals import Replay
 from ..controllers._drc import DRC, Filter
 from ..domains._domain import Unconstrained

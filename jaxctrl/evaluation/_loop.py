@@ -165,9 +165,10 @@ class _Loop:
         if self.task.input_limits is not None:
             u = leap.v[:, self.task.plant.dy :]
             exact &= (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
-        leapt = (leap.x, leap.state, leap.v[-1]), (leap.v, None, leap.info)
-        needed = any_lane(~active.all() | (alive & ~exact))
-        carry, outputs = lax.cond(needed, rematerialised(stepwise), lambda: leapt)
+        ending = lambda *carry: lambda: (carry, (leap.v, None, leap.info))
+        ways = ending(leap.x, leap.state, leap.v[-1]), rematerialised(stepwise), ending(x, state, v)
+        way = jnp.where(any_lane(active.any()), any_lane(~active.all() | (alive & ~exact)).astype(jnp.int32), 2)
+        carry, outputs = lax.switch(way, ways)
         return (*carry, alive & jnp.isfinite(carry[2]).all()), outputs
 
     def review(

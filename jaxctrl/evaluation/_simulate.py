@@ -7,7 +7,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_count, as_key, compiled, expect, known
+from .._arrays import as_count, as_key, expect, known
+from .._compiled import compiled
 from .._controller import Controller
 from .._signals import PAGE
 from .._status import Status

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from .._arrays import as_count, compiled, in_float64
+from .._arrays import as_count
+from .._compiled import compiled, in_float64
 from .._signals import PAGE, Replay
 from .._status import Fault
 from ..controllers._builders import drc

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_callable, as_count, as_key, as_positive, compiled, divide, expect, norm
+from .._arrays import Values, as_callable, as_count, as_key, as_positive, divide, expect, norm
+from .._compiled import compiled
 from .._signals import Replay
 from ..evaluation._hindsight import best_in_hindsight, family_of, regret
 from ..evaluation._simulate import check_run, check_saved_size, simulate

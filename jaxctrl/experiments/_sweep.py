@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from .._arrays import as_callable, as_count, as_host, compiled, precise
+from .._arrays import as_callable, as_count, as_host
+from .._compiled import compiled, precise
 from .._lanes import on_cpu
 from .._status import Status
 from ..evaluation._simulate import Rollout

@@ -7,7 +7,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_numpy, as_positive, as_record, compiled, in_float64
+from .._arrays import Values, as_numpy, as_positive, as_record
+from .._compiled import compiled, in_float64
 from ..domains._metrics import Diagonal
 from ._geometry import Geometry
 from ._parameter_free import ParameterFree, clip_gradient

@@ -10,7 +10,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import Values, as_array, as_optional_positive, as_positive, cast, divide, expect, precise
+from .._arrays import Values, as_array, as_optional_positive, as_positive, cast, divide, expect
+from .._compiled import precise
 from .._status import StepInfo
 from ..domains._domain import Domain
 from ._learner import AffineLoss, Learner, Params, Rounds, info_of, unprojected_rounds

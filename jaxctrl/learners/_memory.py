@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_array, as_count, as_key, as_positive, cast, compiled, expect, norm
+from .._arrays import Values, as_array, as_count, as_key, as_positive, cast, expect, norm
+from .._compiled import compiled
 from .._costs import Cost, Quadratic, check_cost
 from .._status import Fault, Status, fault_if
 from ..domains._domain import Domain, Unconstrained

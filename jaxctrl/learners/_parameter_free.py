@@ -11,7 +11,8 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
-from .._arrays import Values, as_optional_positive, as_positive, cast, compiled, divide, expect, norm
+from .._arrays import Values, as_optional_positive, as_positive, cast, divide, expect, norm
+from .._compiled import compiled
 from .._status import StepInfo
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import Metric

@@ -11,7 +11,8 @@ import numpy as np
 import scipy.optimize
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_count, as_numpy, compiled, expect, in_float64, known
+from .._arrays import Values, as_count, as_numpy, expect, known
+from .._compiled import compiled, in_float64
 from ._design import check_stabilises, loop_radius
 from ._linear_controller import LinearController, disturbance_response, input_response
 from ._plant import LinearSystem

@@ -8,7 +8,8 @@ from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_positive, compiled, expect, in_float64, is_traced, known, norm
+from .._arrays import Values, as_positive, expect, is_traced, known, norm
+from .._compiled import compiled, in_float64
 from .._costs import Cost, as_weight, check_cost, expand_weight
 from .._linalg import Square, eigenvalues, identity_like, inverse, spectral_radius
 from .._stages import QuadraticStage, dense

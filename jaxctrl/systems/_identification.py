@@ -5,7 +5,8 @@ import numpy as np
 import scipy.signal
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_array, as_count, as_record, compiled, in_float64
+from .._arrays import Values, as_array, as_count, as_record
+from .._compiled import compiled, in_float64
 from ._estimation import fit_loop
 from ._linear_controller import static_feedback
 from ._plant import MAX_STATES, LinearSystem

@@ -11,20 +11,8 @@ import numpy as np
 from jax.scipy.linalg import expm
 from jaxtyping import Array, Float
 
-from .._arrays import (
-    Values,
-    as_array,
-    as_callable,
-    as_count,
-    as_matrix,
-    as_numpy,
-    as_positive,
-    as_vector,
-    cast,
-    compiled,
-    in_float64,
-    known,
-)
+from .._arrays import Values, as_array, as_callable, as_count, as_matrix, as_numpy, as_positive, as_vector, cast, known
+from .._compiled import compiled, in_float64
 
 MAX_STATES = 2048
 

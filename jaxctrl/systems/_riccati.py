@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_array, as_matrix, compiled, divide, in_float64, known, norm, precise, select
+from .._arrays import Values, as_array, as_matrix, divide, known, norm, select
+from .._compiled import compiled, in_float64, precise
 from .._costs import expand_weight
 from .._lanes import per_lane
 from .._linalg import (
