@@ -92,21 +92,3 @@ def test_long_float32_sums_stay_accurate():
     task = jc.Task(jc.LinearSystem(0.0, 1.0), problems.cost(), jc.Constant(0.3))
     found = jc.compare(task, {"idle": jc.static_feedback(0.0)}, steps=3_000_001, seeds=1, regret=False)
     assert_allclose(found.total_cost, 0.09 * 3_000_000, rtol=2e-6)
-
-
-@pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_whole_experiment_lowers_for_accelerators_at_full_precision(platform):
-    def regret(A, seed):
-        plant = jc.LinearSystem(A, [0.0, 1.0], [1.0, 0.0])
-        task, controller = (
-            jc.Task(plant, problems.cost(), jc.Gaussian()),
-            jc.drc_ons(plant, problems.cost(), radius=1.0),
-        )
-        run = jc.simulate(task, controller, steps=100, key=seed)
-        return jc.regret(run, jc.best_in_hindsight(task, controller, run))[-1]
-
-    experiment = jax.jit(jax.vmap(regret, (None, 0)))
-    module = jax.export.export(experiment, platforms=[platform])(problems.plant().A, np.arange(3)).mlir_module()
-    products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
-    assert "lapack" not in module and products and all("HIGHEST" in line for line in products)

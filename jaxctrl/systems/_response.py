@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._lanes import on_cpu
 from .._linalg import identity_like, solve_lyapunov, spectral_radius, transposed
 from .._stages import Weight, weigh
 
-_DISPATCH = 30_000  # The multiplications that take as long as one more turn of a loop.
+_DISPATCH = 30_000  # The multiplications that take as long as one more turn of a loop on a CPU.
 
 
 class Response(eqx.Module):
@@ -141,6 +142,8 @@ class Lifted(eqx.Module):
     @staticmethod
     def within(system: StateSpace, steps: int) -> "Lifted":
         """For calls on `steps` steps, a power of two. Shorter pieces take less arithmetic but more dispatching."""
+        if not on_cpu():  # Each piece would be another kernel launch.
+            return Lifted(system, steps)
         (q, n), m = system.C.shape, system.B.shape[1]
         work = lambda piece: ((n + m * piece) * (n + q * piece) + _DISPATCH) / piece
         return Lifted(system, min((2**power for power in range(steps.bit_length())), key=work))
