@@ -22,6 +22,8 @@ def gradient():
 
         forward, backward = (jax.tree_util.Partial(jax.jit(function), 1.0) for function in (total, jax.grad(total)))
         yield row(name, backward, steps, against="forward run", rival=forward)
+        buffers = backward.func.lower(1.0).compile().memory_analysis().temp_size_in_bytes
+        yield dict(case=name, value=buffers / 1e9, unit="GB, buffers")
 
 
 def python_loop():

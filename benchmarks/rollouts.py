@@ -12,6 +12,7 @@ from workloads import baseline_of, controller_of, in_fresh_process, row, seconds
 import jaxctrl as jc
 
 MEDIUM = WORKLOADS["medium"]
+JITS = {"jax.jit": jax.jit, "jc.jit": jc.jit}
 # Other sizes and plants, which nothing was tuned on.
 NEARBY = {
     "d=24": Workload(6, 2, 2, 6, 16, 3000, 100, 16384),
@@ -111,6 +112,14 @@ def swept():
         yield row(name, call, size.steps * seeds, against="baseline", rival=baseline_of(size, seeds))
 
 
+def own_jit():
+    task, seeds = task_of(MEDIUM), seeds_of(MEDIUM)
+    total = lambda seed: jc.simulate(task, controller_of(task, MEDIUM), steps=MEDIUM.steps, key=seed).cost.sum()
+    for name, jit in JITS.items():
+        call = jax.tree_util.Partial(jit(jax.vmap(total)), jnp.arange(seeds))
+        yield row(f"medium, {name}", call, MEDIUM.steps * seeds, against="baseline", rival=baseline_of(MEDIUM, seeds))
+
+
 def scaling():
     task = task_of(size := WORKLOADS["small"])
     run = lambda steps, seeds: compared(task, controller_of(task, size), steps, seeds, True)
@@ -138,16 +147,16 @@ print(time.perf_counter() - started)"""
 def memory():
     if os.name != "posix":
         return
-    scripts = {
-        "gradient, medium, 1e5 steps": """
+    gradient = """
 task = task_of(size := WORKLOADS["medium"])
 build = lambda rate: controller_of(task, size, learner=jc.SemiONS(rate))
 total = lambda rate: jc.simulate(task, build(rate), steps=10**5, key=0).cost.sum()
-float(jax.jit(jax.grad(total))(1.0))""",
-        "compare with regret, small, 1000 seeds of 1e6 steps": """
+float({jit}(jax.grad(total))(1.0))"""
+    study = """
 task = task_of(size := WORKLOADS["small"])
-jc.compare(task, {"": controller_of(task, size)}, steps=10**6, seeds=1000)""",
-    }
+jc.compare(task, {"": controller_of(task, size)}, steps=10**6, seeds=1000)"""
+    scripts = {f"gradient, medium, 1e5 steps, {jit}": gradient.format(jit=jit) for jit in JITS}
+    scripts["compare with regret, small, 1000 seeds of 1e6 steps"] = study
     for case, script in scripts.items():
         peak = (
             "\nprint(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == 'darwin' else 1e6))"
@@ -180,6 +189,7 @@ SECTIONS = (
     with_regret,
     active_radius,
     swept,
+    own_jit,
     scaling,
     startup,
     memory,

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version as _version
 
+from ._compiled import jit
 from ._controller import Controller
 from ._costs import Absolute, ConvexCost, Cost, Huber, Quadratic, VaryingQuadratic
 from ._files import load_state, save_state
@@ -137,6 +138,7 @@ __all__ = [
     "h_infinity_norm",
     "identify",
     "invertibility_modulus",
+    "jit",
     "l1_operator_norm",
     "load_results",
     "load_state",

@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -15,7 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from ._arrays import cast, is_traced
+from ._arrays import cast, expect, is_traced
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -54,18 +54,27 @@ def is_outermost() -> bool:
     return get_opaque_trace_state() == _UNTRANSFORMED
 
 
-def compiled(function: Callable[P, T], jit: Any = eqx.filter_jit) -> Callable[P, T]:
+def compiled(function: Callable[P, T], transform: Any = eqx.filter_jit) -> Callable[P, T]:
     """`jit`, with full-precision products. Only an outermost call may choose the compiler's options."""
     exact = precise(function)
-    plain, tuned = jit(exact), jit(exact, compiler_options=_CPU_OPTIONS)
+    plain, tuned = transform(exact), transform(exact, compiler_options=_CPU_OPTIONS)
 
     def chosen() -> Any:
         free = is_outermost() and not jax.config.read("jax_disable_most_optimizations")
         return tuned if free and jax.default_backend() == "cpu" else plain
 
     call: Any = functools.wraps(function)(lambda *args, **kwargs: chosen()(*args, **kwargs))
-    call.lower = lambda *args: chosen().lower(*args)
+    call.lower = lambda *args, **kwargs: chosen().lower(*args, **kwargs)
     return call
+
+
+def jit(function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()) -> Callable[P, T]:
+    """`jax.jit` for your own function of the library's calls, with the compiler options that those use.
+
+    JAX takes options only from the outermost `jit`, so apply it last: `jit(jax.grad(f))`.
+    """
+    expect(function, Callable, "function", "a function")
+    return compiled(function, functools.partial(jax.jit, static_argnames=static_argnames))
 
 
 def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:

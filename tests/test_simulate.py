@@ -171,6 +171,15 @@ def test_the_compilers_options_change_no_result_and_stay_out_of_a_users_jit():
     assert_allclose(jax.jit(lambda: jc.simulate(task, controller, steps=70, key=0).u)(), run.u, atol=1e-8)
 
 
+def test_jit_takes_static_arguments_and_composes_with_other_transformations():
+    jax.config.update("jax_disable_most_optimizations", False)
+    power = jc.jit(lambda x, copies: jnp.full(copies, x).prod(), static_argnames="copies")
+    assert power(2.0, 3) == jax.jit(lambda x: power(x, copies=3))(2.0) == 8
+    assert jax.grad(power)(2.0, 3) == power.lower(12.0, copies=1).compile()(12.0) == 12
+    with pytest.raises(ValueError, match="function must be"):
+        jc.jit(3.0)
+
+
 def test_a_plant_too_large_to_lift_by_whole_pages_equals_stepping():
     plant = jc.LinearSystem(*oracles.random_plant(np.random.default_rng(0), 40, 5, 1, 0.9))
     task = jc.Task(plant, problems.cost(), jc.Gaussian(1.0), jc.Gaussian(0.1))
