@@ -1,6 +1,6 @@
 """Whole runs, beside the textbook baseline."""
 
-import os
+import sys
 
 import cvxpy as cp
 import jax
@@ -134,10 +134,11 @@ task = task_of(size := WORKLOADS["medium"])
 controller, started = controller_of(task, size, {radius}), time.perf_counter()
 {call}
 print(time.perf_counter() - started)"""
-    calls = dict(
-        simulate="jc.simulate(task, controller, steps=size.steps, key=0)",
-        compare="jc.compare(task, {'': controller}, steps=size.steps, seeds=64, regret=False)",
-    )
+    calls = {
+        "simulate": "jc.simulate(task, controller, steps=size.steps, key=0)",
+        "compare": "jc.compare(task, {'': controller}, steps=size.steps, seeds=64, regret=False)",
+        "compare with regret": "jc.compare(task, {'': controller}, steps=size.steps, seeds=64)",
+    }
     for name, call in calls.items():
         for radius in (1000.0, None):
             first = in_fresh_process(script.format(radius=radius, call=call))
@@ -145,7 +146,7 @@ print(time.perf_counter() - started)"""
 
 
 def memory():
-    if os.name != "posix":
+    if sys.platform != "linux":
         return
     gradient = """
 task = task_of(size := WORKLOADS["medium"])
@@ -157,10 +158,9 @@ task = task_of(size := WORKLOADS["small"])
 jc.compare(task, {"": controller_of(task, size)}, steps=10**6, seeds=1000)"""
     scripts = {f"gradient, medium, 1e5 steps, {jit}": gradient.format(jit=jit) for jit in JITS}
     scripts["compare with regret, small, 1000 seeds of 1e6 steps"] = study
+    # Not `ru_maxrss`, which starts at the parent process's peak.
+    peak = "\nprint(int(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]) * 1024 / 1e9)"
     for case, script in scripts.items():
-        peak = (
-            "\nprint(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == 'darwin' else 1e6))"
-        )
         yield dict(case=case, value=in_fresh_process(script + peak), unit="GB, whole process")
 
 

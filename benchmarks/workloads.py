@@ -65,7 +65,7 @@ def row(case: str, call, count: float, unit: str = "us/step", against: str = "",
 
 def in_fresh_process(script: str) -> float:
     """The number that a script prints, with these names, the baseline's workloads and no compiled programs."""
-    preamble = "from workloads import *; from textbook import WORKLOADS; import resource\n"
+    preamble = "from workloads import *; from textbook import WORKLOADS\n"
     preamble += "jax.config.update('jax_enable_compilation_cache', False)\n"
     done = subprocess.run(
         [sys.executable, "-c", preamble + script], cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True
