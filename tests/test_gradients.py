@@ -34,7 +34,8 @@ def assert_matches_differences(function, point, forward):
             assert_allclose(forward(point, tangent), slope, rtol=1e-7, atol=1e-9, err_msg=name)
 
 
-def test_regret_through_the_projection_the_riccati_equations_and_hindsight():
+@pytest.mark.parametrize("both_modes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_regret_through_the_projection_the_riccati_equations_and_hindsight(both_modes):
     def regret(p):
         plant, cost = jc.LinearSystem(p["A"], p["B"], p["C"]), jc.Quadratic(p["Q"], p["R"])
         controller = jc.drc_ons(
@@ -45,8 +46,9 @@ def test_regret_through_the_projection_the_riccati_equations_and_hindsight():
         return jc.regret(run, jc.best_in_hindsight(task, controller, run))[-1]
 
     function = jax.jit(jax.value_and_grad(regret))
+    forward = jax.jit(lambda point, tangent: jax.jvp(regret, (point,), (tangent,))[1]) if both_modes else None
     for radius, active in ((0.05, True), (100.0, False)):
-        assert_matches_differences(function, POINT | dict(radius=radius), None)
+        assert_matches_differences(function, POINT | dict(radius=radius), forward)
         assert (function(as_arrays(POINT | dict(radius=radius)))[1]["radius"] != 0) == active
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(function(as_arrays(POINT | dict(w=0 * W)))))
 
