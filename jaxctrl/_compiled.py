@@ -49,6 +49,11 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def on_cpu() -> bool:
+    """Whether to tune for a CPU. Either answer gives the same results on any backend."""
+    return jax.default_backend() == "cpu"
+
+
 def is_outermost() -> bool:
     """Whether a compiled function called now would run at once, outside any transformation."""
     return get_opaque_trace_state() == _UNTRANSFORMED
@@ -61,7 +66,7 @@ def compiled(function: Callable[P, T], transform: Any = eqx.filter_jit) -> Calla
 
     def chosen() -> Any:
         free = is_outermost() and not jax.config.read("jax_disable_most_optimizations")
-        return tuned if free and jax.default_backend() == "cpu" else plain
+        return tuned if free and on_cpu() else plain
 
     call: Any = functools.wraps(function)(lambda *args, **kwargs: chosen()(*args, **kwargs))
     call.lower = lambda *args, **kwargs: chosen().lower(*args, **kwargs)

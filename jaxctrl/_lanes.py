@@ -14,17 +14,12 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool
 
 from ._arrays import select
-from ._compiled import precise
+from ._compiled import on_cpu, precise
 
 T = TypeVar("T")
 
 # The trace whose rare branches are being left out, and their conditions.
 _SKIPPING: ContextVar[tuple[Any, Any]] = ContextVar("skipping", default=(None, None))
-
-
-def on_cpu() -> bool:
-    """Whether to tune for a CPU. Either answer gives the same results on any backend."""
-    return jax.default_backend() == "cpu"
 
 
 def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:

@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ._arrays import divide, known
-from ._compiled import precise
-from ._lanes import on_cpu, per_lane
+from ._compiled import on_cpu, precise
+from ._lanes import per_lane
 
 Square = Float[Array, "n n"]
 

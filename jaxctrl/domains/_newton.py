@@ -54,13 +54,10 @@ class Jacobian(NamedTuple):
     def diagonal(entries: Vector) -> "Jacobian":
         return Jacobian(entries[:, None, None], jnp.zeros_like(entries))
 
-    def times(self, array: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
-        return self.times_columns(array.reshape(-1, len(self.normal)).T).T.reshape(array.shape)
-
-    def times_columns(self, columns: Float[Array, "d n"]) -> Float[Array, "d n"]:
-        count, k, _ = self.blocks.shape
-        product = self.blocks @ columns.reshape(count, k, -1)
-        return product.reshape(columns.shape) - jnp.outer(self.normal, self.normal @ columns)
+    def times(self, array: Float[Array, "d *columns"]) -> Float[Array, "d *columns"]:
+        columns = array.reshape(len(array), -1)
+        product = (self.blocks @ columns.reshape(*self.blocks.shape[:2], -1)).reshape(columns.shape)
+        return (product - jnp.outer(self.normal, self.normal @ columns)).reshape(array.shape)
 
 
 class _Iterate(NamedTuple):
@@ -86,7 +83,7 @@ def _balance(scale: Array, p: Vector, y: Vector) -> Float[Array, ""]:
 
 def _newton_matrix(St: Factor, Vt: Factor, sigma: Array, jacobian: Jacobian) -> Factor:
     """From the transposes of S and V, so that it is built in LAPACK's layout."""
-    return (jacobian.times_columns(St - sigma * Vt) + sigma * Vt).T
+    return (jacobian.times(St - sigma * Vt) + sigma * Vt).T
 
 
 def _newton(

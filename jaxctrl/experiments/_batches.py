@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from .._arrays import as_count
-from .._lanes import on_cpu
+from .._compiled import on_cpu
 
 Arrays = dict[str, np.ndarray]
 Tick = Callable[[float], None]

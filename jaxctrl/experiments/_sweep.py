@@ -16,8 +16,7 @@ import numpy as np
 import xarray as xr
 
 from .._arrays import as_callable, as_count, as_host
-from .._compiled import compiled, precise
-from .._lanes import on_cpu
+from .._compiled import compiled, on_cpu, precise
 from .._status import Status
 from ..evaluation._simulate import Rollout
 from ._axes import Axis, Group

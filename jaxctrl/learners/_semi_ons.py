@@ -10,7 +10,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_optional_positive, as_positive, cast, divide, known, safe_sqrt
-from .._lanes import on_cpu, when_batched
+from .._compiled import on_cpu
+from .._lanes import when_batched
 from .._linalg import transposed
 from .._stages import QuadraticStage, Stage
 from .._status import StepInfo

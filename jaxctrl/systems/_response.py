@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._lanes import on_cpu
+from .._compiled import on_cpu
 from .._linalg import identity_like, solve_lyapunov, spectral_radius, transposed
 from .._stages import Weight, weigh
 
