@@ -71,6 +71,7 @@ def advance(
     chapters = math.ceil(pages / _CHAPTER)
     length = PAGE * math.ceil(pages / chapters)
     grain = math.gcd(plan.every, length)
+    stop = jnp.minimum(stop, state.t + plan.steps)  # Whole chapters may hold more steps than the plan.
 
     def chapter(state: LoopState, begin: Array) -> tuple[LoopState, dict[str, Array]]:
         end = jnp.minimum(begin + length, stop)
