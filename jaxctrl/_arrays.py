@@ -3,7 +3,7 @@
 import contextlib
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -141,11 +141,10 @@ def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None
     """Lower and upper input limits, from a (lower, upper) tuple or from magnitudes. Infinity means none."""
     if limits is None:
         return None
-    if isinstance(limits, list) and len(limits) == 2 and (size != 2 or np.min(limits[0]) < 0):
-        limits = tuple(limits)
     xp: Any = jnp if is_traced(limits) else np
+    paired = _is_pair(limits, size)
     try:
-        pair = limits if isinstance(limits, tuple) else (-xp.asarray(limits, float), limits)
+        pair = limits if paired else (-xp.asarray(limits, float), limits)
         lower, upper = (xp.broadcast_to(xp.asarray(bound, float), (size,)) for bound in pair)
     except (TypeError, ValueError):
         raise ValueError(
@@ -154,6 +153,22 @@ def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None
     if xp is np and not (lower <= upper).all():
         raise ValueError(f"input_limits must have lower <= upper and no NaN, but are {lower} and {upper}")
     return jnp.asarray(xp.stack([lower, upper]))
+
+
+def _is_pair(limits: Values, size: int) -> bool:
+    """Whether limits are (lower, upper), rather than one magnitude per input."""
+    if isinstance(limits, tuple):
+        return True
+    listed = isinstance(limits, list)
+    if not ((listed or getattr(limits, "ndim", 0) > 0) and len(limits) == 2):
+        return False
+    first, second = limits
+    if size == 2 and np.ndim(first) == np.ndim(second) == 0 and (is_traced(first) or not first < 0):
+        raise ValueError(
+            f"input_limits {limits} could be (lower, upper) or the magnitudes of two inputs: pass a tuple "
+            "(lower, upper), in which each may have one number per input"
+        )
+    return True
 
 
 def as_key(key: Any) -> Array:
@@ -189,6 +204,16 @@ class _Callable(eqx.Module):
 def expect(value: Any, kind: Any, name: str, example: str) -> None:
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be {example}, but is of type {type(value).__name__}")
+
+
+def overrides(value: Any, base: type, *methods: str) -> bool:
+    """Whether a subclass has its own version of one of these methods, which a quicker equivalent would ignore."""
+    return any(getattr(type(value), method) is not getattr(base, method) for method in methods)
+
+
+def shortest(durations: Iterable[int | None]) -> int | None:
+    """The least of some numbers of steps, where None means no end."""
+    return min((duration for duration in durations if duration is not None), default=None)
 
 
 def cast(tree: T, dtype: DTypeLike) -> T:

@@ -9,13 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from ._arrays import cast, expect, is_traced
+from ._arrays import expect
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -51,7 +49,8 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 
 def on_cpu() -> bool:
     """Whether to tune for a CPU. Either answer gives the same results on any backend."""
-    return jax.default_backend() == "cpu"
+    device = jax.default_device.value
+    return (jax.default_backend() if device is None else getattr(device, "platform", device)) == "cpu"
 
 
 def is_outermost() -> bool:
@@ -80,18 +79,6 @@ def jit(function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()) 
     """
     expect(function, Callable, "function", "a function")
     return compiled(function, functools.partial(jax.jit, static_argnames=static_argnames))
-
-
-def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:
-    """Run a design computation in float64 and round its result to `dtype`.
-
-    Riccati equations and normal equations square the condition number, which float32 cannot afford on real
-    plants. The switch is local to this call and thread. Traced arguments keep the precision of their trace.
-    """
-    if is_traced(args):
-        return function(*cast(args, dtype))
-    with jax.core.eval_context(), jax.enable_x64(True):
-        return cast(function(*cast(args, jnp.float64)), dtype)
 
 
 def soon_on_host(array: Array) -> np.ndarray:

@@ -17,6 +17,8 @@ from ._status import StepInfo
 
 T = TypeVar("T")
 
+STEP_METHODS = "act", "update", "_act", "_update"
+
 
 class Leap(NamedTuple):
     """A page of closed-loop steps computed at once. It counts only if it is `exact`."""
@@ -24,6 +26,7 @@ class Leap(NamedTuple):
     state: Any
     x: Float[Array, " dx"]
     v: Float[Array, "page p"]
+    extra: Float[Array, "page du"]  # u less the linear part's.
     info: StepInfo
     exact: Bool[Array, ""]
 
@@ -47,9 +50,25 @@ class Controller(eqx.Module):
     def update(self, state: Any, u_applied: Values, cost: Cost | Schedule) -> tuple[Any, StepInfo]:
         """Finish the step, given the input that the plant really received and this round's cost."""
 
-    def shortcut(self, plant: Any) -> Shortcut | None:
-        """A faster equivalent of a page of `act` and `update` on this plant, if there is one."""
+    def resumed(self, state: Any, key: Array) -> Any:
+        """The state to go on from, given one that may be another controller's and the key of its run."""
+        return state
+
+    def linear_part(self) -> Any:
+        """The `LinearController` to whose input this controller adds its own, if there is one."""
         return None
+
+    def linear_state(self, state: Any) -> Float[Array, " ds"]:
+        """The state of `linear_part`."""
+        raise NotImplementedError
+
+    def shortcut_model(self, plant: Any) -> Any:
+        """The `LinearSystem` that this linear plant has to equal for `shortcut` to hold, or None if none will do."""
+        return None
+
+    def shortcut(self, plant: Any) -> Shortcut:
+        """A faster equivalent of a page of `act` and `update` on this plant."""
+        raise NotImplementedError
 
     def check(self, dy: int, du: int, steps: int) -> None:
         """Refuse a run that this controller cannot serve."""

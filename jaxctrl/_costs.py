@@ -13,10 +13,10 @@ from jax.scipy.linalg import block_diag
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
-from ._arrays import Values, as_array, as_callable, as_positive, cast, expect, known, safe_sqrt
-from ._linalg import check_symmetric, symmetric, symmetric_power
+from ._arrays import Values, as_array, as_callable, as_positive, cast, expect, known, overrides, safe_sqrt, shortest
+from ._linalg import check_symmetric, symmetric, symmetric_root
 from ._signals import Constant, Replay, Signal
-from ._stages import ConvexStage, QuadraticStage, Stage, Weight, dense
+from ._stages import ConvexStage, HuberStage, QuadraticStage, Stage, Weight, dense
 
 
 class Cost(eqx.Module):
@@ -33,6 +33,11 @@ class Cost(eqx.Module):
         """Whether Semi-ONS applies. A quadratic counts, since it is its own curvature bound."""
         return True
 
+    @property
+    def duration(self) -> int | None:
+        """How many steps it has, if it ends."""
+        return None if self.reference is None else self.reference.duration
+
     def check(self, dy: int, steps: int) -> None:
         """Refuse a cost that ends before `steps`."""
         if self.reference is not None:
@@ -46,7 +51,7 @@ class Cost(eqx.Module):
         """This cost for given sizes, with its factorisations done once."""
         self.check(dy, 0)
         own = cast(self, dtype)
-        return Schedule(cast(own._stages(dy, du), dtype), own.reference, dy)
+        return Schedule(cast(own._stages(dy, du), dtype), own.reference, dy, self.duration)
 
     def __call__(self, y: Values, u: Values, t: Any = 0) -> Float[Array, ""]:
         y, u = jnp.atleast_1d(as_array(y, "y")), jnp.atleast_1d(as_array(u, "u"))
@@ -60,9 +65,14 @@ class Schedule(eqx.Module):
     stages: Stage
     reference: Signal | None
     dy: int = eqx.field(static=True)
+    duration: int | None = eqx.field(static=True)
 
     def schedule(self, dy: int, du: int, dtype: Any) -> "Schedule":
         return self
+
+    @property
+    def is_quadratic(self) -> bool:
+        return isinstance(self.stages, QuadraticStage)
 
     def at(self, t: Int[Array, ""]) -> Stage:
         pick = lambda leaf: leaf[0] if len(leaf) == 1 else leaf[jnp.minimum(t, len(leaf) - 1)]
@@ -111,6 +121,10 @@ class VaryingQuadratic(Cost):
         if self.Q.ndim and self.R.ndim and len(self.Q) != len(self.R):
             raise ValueError(f"Q has {len(self.Q)} steps and R has {len(self.R)}; time is the first axis of both")
         self.reference = _as_reference(reference)
+
+    @property
+    def duration(self) -> int | None:
+        return shortest([super().duration, *(len(weight) for weight in (self.Q, self.R) if weight.ndim)])
 
     def check(self, dy: int, steps: int) -> None:
         super().check(dy, steps)
@@ -186,7 +200,7 @@ class Huber(Cost):
         return False
 
     def _stages(self, dy: int, du: int) -> Stage:
-        return _separable_stages(self.Q, self.R, dy, du, _huber, self.delta)
+        return _huber_stages(self.Q, self.R, dy, du, 2 * self.delta, self.delta)
 
 
 class Absolute(Cost):
@@ -205,7 +219,7 @@ class Absolute(Cost):
         return False
 
     def _stages(self, dy: int, du: int) -> Stage:
-        return _separable_stages(self.Q, self.R, dy, du, _absolute)
+        return _huber_stages(self.Q, self.R, dy, du, 1.0, 0.0)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -215,6 +229,8 @@ def _evaluate_at_rest(cost: Cost, dy: int, du: int) -> Float[Array, ""]:
 
 def check_cost(cost: Any) -> None:
     expect(cost, Cost | Schedule, "cost", "a cost such as Quadratic(Q, R); wrap a function in ConvexCost")
+    if isinstance(cost, Cost) and overrides(cost, Cost, "__call__"):
+        raise ValueError("cost overrides __call__, which runs do not use: wrap the function in ConvexCost")
 
 
 def as_weight(value: Values, name: str, *, timed: bool = False) -> Array:
@@ -239,7 +255,7 @@ def expand_weight(weight: Array, size: int, name: str) -> Weight:
 def _quadratic_stages(Q: Array, R: Array, dy: int, du: int) -> Stage:
     def stage(Q: Array, R: Array) -> Stage:
         blocks = expand_weight(Q, dy, "Q"), expand_weight(R, du, "R")
-        roots = [symmetric_power(2 * block, 0.5, 0.0) if block.ndim == 2 else safe_sqrt(2 * block) for block in blocks]
+        roots = [symmetric_root(2 * block, 2, 0.0) if block.ndim == 2 else safe_sqrt(2 * block) for block in blocks]
         diagonal = Q.ndim < 2 and R.ndim < 2
         join = lambda parts: jnp.concatenate(parts) if diagonal else block_diag(*map(dense, parts))
         return QuadraticStage(join(roots), jnp.zeros(dy + du, Q.dtype), join(blocks))
@@ -247,19 +263,10 @@ def _quadratic_stages(Q: Array, R: Array, dy: int, du: int) -> Stage:
     return jax.vmap(stage)(Q, R)
 
 
-def _separable_stages(Q: Array, R: Array, dy: int, du: int, penalty: Callable[..., Array], *args: Array) -> Stage:
+def _huber_stages(Q: Array, R: Array, dy: int, du: int, slope: Array | float, width: Array | float) -> Stage:
     weight = jnp.concatenate([expand_weight(Q, dy, "Q"), expand_weight(R, du, "R")])
-    alpha = jnp.zeros((), weight.dtype)
-    function, root = Partial(penalty, weight, *args), safe_sqrt(2 * weight)
-    return _constant(ConvexStage(root, 0 * root, function, alpha, 2 * weight.max()))
-
-
-def _huber(weight: Array, delta: Array, t: Array, v: Array) -> Array:
-    return jnp.sum(weight * jnp.where(abs(v) <= delta, v * v, delta * (2 * abs(v) - delta)))
-
-
-def _absolute(weight: Array, t: Array, v: Array) -> Array:
-    return jnp.sum(weight * jnp.sign(v) * v)  # Unlike abs, this has the subgradient 0 at rest.
+    zeros = jnp.zeros_like(weight)
+    return _constant(HuberStage(safe_sqrt(2 * weight), zeros, slope * weight, zeros + width))
 
 
 class _Split(eqx.Module):

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool
 
 from ._arrays import select
 from ._compiled import on_cpu, precise
+from ._primitives import WithDerivative
 
 T = TypeVar("T")
 
@@ -113,8 +114,8 @@ def when_batched(single: Callable[..., T], batch: Callable[..., T]) -> Callable[
         results = precise(batch)(*_broadcast(size, tuple(batched), args))
         return results, jax.tree.map(lambda _: True, results)
 
-    function = jax.custom_jvp(lambda *args: switched(*args))
-    function.defjvp(lambda primals, tangents: jax.jvp(precise(single), primals, tangents))
+    function = WithDerivative(lambda *args: switched(*args))
+    function.defjvp(lambda primals, tangents: jax.jvp(single, primals, tangents))
     return function
 
 

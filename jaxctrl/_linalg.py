@@ -11,12 +11,14 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ._arrays import divide, known
-from ._compiled import on_cpu, precise
+from ._compiled import on_cpu
 from ._lanes import per_lane
+from ._primitives import WithDerivative
 
 Square = Float[Array, "n n"]
 
 _DOUBLINGS = 32  # Covers 2^32 steps of a response.
+_BALANCING_SWEEPS = 256
 
 
 def identity_like(matrix: Square) -> Square:
@@ -88,10 +90,9 @@ def _unthreaded_width(size: int) -> int | None:
 
 
 def _inverse_with_rule(invert: Any) -> Any:
-    function = jax.custom_jvp(lambda matrix: per_lane(invert)(matrix))
+    function = WithDerivative(lambda matrix: per_lane(invert)(matrix))
 
     @function.defjvp
-    @precise
     def _rule(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
         result = function(*primals)
         return result, -result @ tangents[0] @ result
@@ -112,7 +113,7 @@ inverse = _inverse_with_rule(lambda matrix: solve(matrix, identity_like(matrix))
 lower_inverse = _inverse_with_rule(_invert_lower)
 
 
-@jax.custom_jvp
+@WithDerivative
 def cholesky(matrix: Square) -> tuple[Square, Square]:
     """The lower factor of a positive definite matrix, and that factor's inverse. NaN if there is none."""
     lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(matrix.T)  # LAPACK's layout.
@@ -120,7 +121,6 @@ def cholesky(matrix: Square) -> tuple[Square, Square]:
 
 
 @cholesky.defjvp
-@precise
 def _cholesky_rule(primals: tuple[Square], tangents: tuple[Square]) -> Any:
     lower, inverted = cholesky(*primals)
     half_lower = jnp.tri(len(lower), dtype=lower.dtype) - identity_like(lower) / 2
@@ -134,33 +134,40 @@ def _eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:
 
 def eigenvalues(matrix: Square) -> Float[Array, " n"]:
     """Ascending eigenvalues of a symmetric matrix."""
-    vectors = _eigh(matrix)[1]
-    return jnp.sum(vectors * (matrix @ vectors), axis=0)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def symmetric_power(matrix: Square, exponent: float, floor: float) -> Square:
-    """A power of a symmetric matrix whose eigenvalues, but for round-off, are at least `floor`."""
     values, vectors = _eigh(matrix)
-    return (vectors * jnp.maximum(values, floor)[None] ** exponent) @ vectors.T
+    # The perturbation series about the present matrix carries the first two derivatives.
+    change = vectors.T @ (matrix - lax.stop_gradient(matrix)) @ vectors
+    gaps = values[:, None] - values[None]
+    apart = abs(gaps) > jnp.finfo(values.dtype).eps ** 0.5 * abs(values).max()
+    repulsion = jnp.where(apart, change**2 / jnp.where(apart, gaps, 1), 0).sum(1)
+    return values + jnp.diag(change) + repulsion
 
 
-@symmetric_power.defjvp
-@precise
-def _power_rule(
-    exponent: float, floor: float, primals: tuple[Square], tangents: tuple[Square]
-) -> tuple[Square, Square]:
+@functools.partial(WithDerivative, nondiff_argnums=(1, 2))
+def symmetric_root(matrix: Square, degree: int, floor: float) -> Square:
+    """matrix^(1 / degree), for a symmetric matrix whose eigenvalues, but for round-off, are at least `floor`."""
+    values, vectors = _eigh(matrix)
+    return (vectors * jnp.maximum(values, floor)[None] ** (1 / degree)) @ vectors.T
+
+
+@symmetric_root.defjvp
+def _root_rule(degree: int, floor: float, primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    """Differentiate root^n = matrix. Unlike the eigenvectors, that equation is smooth where eigenvalues tie."""
+    result, n = symmetric_root(primals[0], degree, floor), abs(degree)
+    root = result if degree > 0 else symmetric_root(primals[0], n, floor)
+    powers = [jnp.linalg.matrix_power(root, power) for power in range(n)]
     values, vectors = _eigh(primals[0])
-    a, b = jnp.maximum(values, floor)[:, None], jnp.maximum(values, floor)[None]
-    middle = (a + b) / 2
-    tied = abs(a - b) <= jnp.finfo(values.dtype).eps ** (1 / 3) * middle
-    slope = jnp.where(
-        tied,
-        divide(exponent * middle**exponent, middle),
-        (a**exponent - b**exponent) / jnp.where(tied, 1, a - b),
-    )
-    change = vectors @ (slope * (vectors.T @ symmetric(tangents[0]) @ vectors)) @ vectors.T
-    return symmetric_power(primals[0], exponent, floor), change
+    roots = jnp.maximum(values, floor) ** (1 / n)
+    gains = jnp.stack([jnp.outer(roots**power, roots ** (n - 1 - power)) for power in range(n)]).sum(0)
+
+    def effect(change: Square) -> Square:
+        return jnp.stack([left @ change @ right for left, right in zip(powers, powers[::-1], strict=True)]).sum(0)
+
+    def cause(_: Any, change: Square) -> Square:
+        return vectors @ (divide(1.0, gains) * (vectors.T @ change @ vectors)) @ vectors.T
+
+    change = lax.custom_linear_solve(effect, symmetric(tangents[0]), cause, symmetric=True)
+    return result, change if degree > 0 else -result @ change @ result
 
 
 def solve_lyapunov(A: Square, Q: Square) -> Square:
@@ -185,6 +192,23 @@ def spectral_radius(A: Square) -> Float[Array, ""]:
     power, logs = lax.scan(square, A, weights)
     last = jnp.abs(power).max()
     return jnp.exp(logs.sum() + weights[-1] / 2 * jnp.log(jnp.where(last > 0, last, 1)))
+
+
+def balancing_units(matrix: Square) -> Float[Array, " n"]:
+    """Powers of two d for which the rows and columns of diag(d)^-1 matrix diag(d) have like sizes.
+
+    These are Osborne's steps, damped so that all states can take them at once. A state that nothing feeds, or
+    that feeds nothing, gets entries no larger than 1.
+    """
+    sizes = abs(lax.stop_gradient(matrix)) * (1 - identity_like(matrix))
+
+    def sweep(units: Array, _: None) -> tuple[Array, None]:
+        rows = jnp.maximum(sizes @ units / units, 1)
+        columns = jnp.maximum((1 / units) @ sizes * units, 1)
+        return units * (rows / columns) ** 0.25, None
+
+    units = lax.scan(sweep, jnp.ones_like(matrix[0]), length=_BALANCING_SWEEPS)[0]
+    return jnp.ldexp(jnp.ones_like(units), jnp.frexp(units)[1] - 1)
 
 
 def windows(history: Float[Array, "past ..."], new: Float[Array, "b ..."], axis: int = 1) -> tuple[Array, Array]:

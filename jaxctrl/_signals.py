@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ._arrays import Values, as_array, as_callable, as_positive, expect
+from ._arrays import Values, as_array, as_callable, as_positive, expect, shortest
 from ._linalg import stored
 
 PAGE = 32  # Noise is drawn, and runs advance, in pages of this many steps on an absolute clock.
@@ -71,6 +71,11 @@ class Signal(eqx.Module):
     def is_adaptive(self) -> bool:
         return any(isinstance(source, Adversary) for _, source in self.terms())
 
+    @property
+    def duration(self) -> int | None:
+        """How many steps it has, if it ends."""
+        return shortest(source.recorded_steps() for _, source in self.terms())
+
     def check(self, name: str, size: int, steps: int = 0) -> None:
         """Refuse a signal that does not fit `size` channels or ends before `steps`."""
         for gain, source in self.terms():
@@ -128,6 +133,9 @@ class Source(Signal):
 
     def walks(self) -> bool:
         return False
+
+    def recorded_steps(self) -> int | None:
+        return None
 
     def check_source(self, name: str, size: int, steps: int) -> None:
         for field, value in vars(self).items():
@@ -223,6 +231,9 @@ class Replay(Source):
     def values(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Array:
         return self.recording[jnp.minimum(times, len(self.recording) - 1)]
 
+    def recorded_steps(self) -> int | None:
+        return len(self.recording)
+
     def check_source(self, name: str, size: int, steps: int) -> None:
         length, channels = self.recording.shape
         if channels != size:
@@ -247,6 +258,9 @@ class Mapped(Source):
 
     def walks(self) -> bool:
         return any(source.walks() for _, source in self.inner.terms())
+
+    def recorded_steps(self) -> int | None:
+        return self.inner.duration
 
     def check_source(self, name: str, size: int, steps: int) -> None:
         if len(self.matrix) != size:

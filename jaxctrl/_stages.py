@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ._arrays import divide, safe_sqrt
 from ._linalg import eigenvalues
 
 Vector = Float[Array, " p"]
@@ -43,6 +44,14 @@ class Stage(eqx.Module):
 
     @abc.abstractmethod
     def spread(self) -> Float[Array, ""]: ...
+
+    def smoothed(self, softness: Float[Array, ""]) -> "Stage":
+        """A convex function without kinks that is nowhere higher, and about `softness` lower at most."""
+        return self
+
+    def root_at(self, v: Vector) -> Weight:
+        """The root of a curvature to damp a Newton step from v with."""
+        return self.root
 
 
 class QuadraticStage(Stage):
@@ -86,3 +95,33 @@ class ConvexStage(Stage):
 
     def spread(self) -> Float[Array, ""]:
         return jnp.where(self.alpha > 0, self.beta / jnp.where(self.alpha > 0, self.alpha, 1), 1)
+
+
+class HuberStage(Stage):
+    """sum_i slope_i |v_i - target_i|, with each corner rounded off over `width`. `root` sets the signals' units."""
+
+    root: Vector
+    target: Vector
+    slope: Vector
+    width: Vector
+
+    def __call__(self, v: Vector) -> Float[Array, ""]:
+        miss = v - self.target
+        size = jnp.sign(miss) * miss  # Unlike abs, this has the subgradient 0 at rest.
+        return self.slope @ jnp.where(size < self.width, divide(miss * miss, 2 * self.width), size - self.width / 2)
+
+    def whitened_gradient(self, offset: Vector, effect: Vector) -> Vector:
+        return jax.grad(self)(offset + effect / self.root) / self.root
+
+    def curvature(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        return jnp.zeros((), self.root.dtype), self.root.max() ** 2
+
+    def spread(self) -> Float[Array, ""]:
+        return jnp.ones((), self.root.dtype)
+
+    def smoothed(self, softness: Float[Array, ""]) -> Stage:
+        return HuberStage(self.root, self.target, self.slope, jnp.maximum(self.width, divide(softness, self.slope)))
+
+    def root_at(self, v: Vector) -> Weight:
+        """That of the parabola which touches the function at v and lies above it."""
+        return safe_sqrt(divide(self.slope, jnp.maximum(abs(v - self.target), self.width)))

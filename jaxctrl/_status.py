@@ -16,6 +16,7 @@ class Fault(enum.IntEnum):
     PROJECTION_FAILED = 2
     IDENTIFICATION_FAILED = 3
     NEEDS_FLOAT64 = 4
+    OUT_OF_DATA = 5
 
 
 _CAUSES = {
@@ -30,9 +31,10 @@ _CAUSES = {
         "identification failed at step {step}: the exploration inputs were not exciting enough to fit a model"
     ),
     Fault.NEEDS_FLOAT64: (
-        "the run needs float64 from step {step}: round-off in the plant's state is a noticeable part of the "
-        'cost. Call jax.config.update("jax_enable_x64", True) before building the plant'
+        "the run needs float64 from step {step}: round-off in the matrices or the states of the plant or the "
+        'controller changes its signals noticeably. Call jax.config.update("jax_enable_x64", True) before building them'
     ),
+    Fault.OUT_OF_DATA: "a recorded disturbance, reference, cost or plan is too short: it has no step {step}",
 }
 
 
@@ -90,3 +92,9 @@ class StepInfo(NamedTuple):
     @staticmethod
     def quiet(*shape: int) -> "StepInfo":
         return StepInfo(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))
+
+    def ending_at(self, duration: int | None, t: Int[Array, "*shape"]) -> "StepInfo":
+        """With a fault if a recording has ended. An index past its end would silently give the last entry."""
+        if duration is None:
+            return self
+        return self._replace(fault=jnp.where(t >= duration, jnp.int32(Fault.OUT_OF_DATA), self.fault))

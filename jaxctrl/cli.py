@@ -12,6 +12,7 @@ from ._status import RunError
 from .experiments import _claims, _demos
 from .experiments._report import Report
 from .experiments._storage import save_results
+from .experiments._summary import notes_of
 
 EXPERIMENTS: dict[str, Callable[..., Report]] = {
     "regret": _demos.regret,
@@ -44,8 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
 
     print(f"\n{report.table.to_string(float_format=_number)}\n")
-    if "comparator" in report.results.attrs:
-        print(f"Regret is against the {report.results.attrs['comparator']}.")
+    for note in notes_of(report.table):
+        print(note)
     for finding, value in report.findings.items():
         print(f"{finding}: {value:.3g}")
     stem = _unused_stem(options.output, name)

@@ -8,8 +8,9 @@ import optax
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_count, as_matrix, as_positive, cast, expect, known
-from .._compiled import compiled, in_float64
+from .._compiled import compiled
 from .._costs import Cost, Schedule, check_cost
+from .._primitives import in_float64
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import check_dense
 from ..domains._operator_norm import OperatorNormBall

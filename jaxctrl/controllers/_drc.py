@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_array, cast
-from .._controller import CompiledController, Leap, Shortcut
+from .._arrays import as_array, cast, overrides, shortest
+from .._compiled import precise
+from .._controller import STEP_METHODS, CompiledController, Leap, Shortcut
 from .._costs import Schedule
 from .._linalg import sum_taps
 from .._signals import PAGE
@@ -75,6 +76,7 @@ class DRC(CompiledController):
         return self.features.memory, du, self.features.channels(dy)
 
     @property
+    @precise
     def response(self) -> Response:
         return self.model if isinstance(self.model, Response) else input_response(self.model, self.nominal)
 
@@ -94,9 +96,25 @@ class DRC(CompiledController):
         if self.features.reference is not None:
             self.features.reference.check("the controller's reference", dy, steps)
 
+    def resumed(self, state: Any, key: Array | None = None) -> Any:
+        """A fixed filter is the controller's own, and needs nothing of a learner's state."""
+        if self.learner is not None or not isinstance(state, DRCState):
+            return state
+        return state._replace(params=self._initial_params(), learner=None, regressors=None, watch=None)
+
+    def linear_part(self) -> LinearController | None:
+        return None if overrides(self, DRC, *STEP_METHODS) else self.nominal
+
+    def linear_state(self, state: DRCState) -> Float[Array, " ds"]:
+        return state.nominal
+
+    def _initial_params(self) -> Filter:
+        return jnp.zeros(self.shape, self.signature[2]) if self.initial is None else self.initial
+
+    @precise
     def init(self, key: Array | None = None) -> DRCState:
         (dy, _, dtype), past, response = self.signature, self.features.lags - 1, self.response
-        params = jnp.zeros(self.shape, dtype) if self.initial is None else self.initial
+        params = self._initial_params()
         return DRCState(
             params=params,
             learner=None if self.learner is None else self.learner.init(params),
@@ -132,11 +150,13 @@ class DRC(CompiledController):
         return history[:, 0], features
 
     def _act(self, state: DRCState, y: Array) -> tuple[Array, dict[str, Any]]:
+        state = self.resumed(state)
         features = self._recover(state, y, self.response.free(state.own))[2]
         extra = _play(state.params[None], features, state.watch)[0]
         return self.nominal.feedback(state.nominal, y) + extra, {"y": y}
 
     def _update(self, state: DRCState, u: Array, cost: Schedule) -> tuple[DRCState, StepInfo]:
+        state = self.resumed(state)
         response, y, p = self.response, state.y, len(state.y) + len(u)
         own, feedback = response.free(state.own), self.nominal.feedback(state.nominal, y)
         signals, history, features = self._recover(state, y, own)
@@ -147,7 +167,7 @@ class DRC(CompiledController):
             history=history,
         )
         if self.learner is None or state.regressors is None:
-            return after, StepInfo.quiet()
+            return after, StepInfo.quiet().ending_at(self._duration(cost), state.t)
 
         inputs = signals[:, :, None] * jnp.eye(len(u), dtype=u.dtype)[:, None]
         newest = (response.free(state.regressors.filtering) + inputs @ response.direct.T)[..., :p]
@@ -155,9 +175,14 @@ class DRC(CompiledController):
         natural, costs = (jnp.concatenate([y, feedback]) - own[:p])[None], cost.over(state.t[None])
         loss = jax.tree.map(lambda leaf: leaf[0], self.losses(costs, natural, features, filtered))
         params, learner, info = self.learner.update(state.learner, state.params, loss, self.domain)
+        info = info.ending_at(self._duration(cost), state.t)
         watch, _ = self._watch(state, costs, jnp.concatenate([y, u])[None], natural)
         regressors = Regressors(response.push(state.regressors.filtering, inputs), lagged)
         return after._replace(params=params, learner=learner, regressors=regressors, watch=watch), info
+
+    def _duration(self, cost: Schedule) -> int | None:
+        reference = self.features.reference
+        return shortest([cost.duration, None if reference is None else reference.duration])
 
     def _watch(self, state: DRCState, costs: Stage, v: Array, natural: Array) -> tuple[Watch | None, Array]:
         if state.watch is None:
@@ -165,11 +190,12 @@ class DRC(CompiledController):
         evaluate = jax.vmap(lambda cost, v: cost(v))
         return state.watch.observe(state.t, evaluate(costs, v), evaluate(costs, natural))
 
-    def shortcut(self, plant: Any) -> Shortcut | None:
+    def shortcut_model(self, plant: LinearSystem) -> LinearSystem | None:
+        return self.model if isinstance(self.model, LinearSystem) and self.linear_part() is not None else None
+
+    def shortcut(self, plant: LinearSystem) -> Shortcut:
         """With an exact model, the natural signals do not depend on the filter, so a page of them comes
         first, then all its updates, then the inputs' effect."""
-        if not isinstance(self.model, LinearSystem) or self.model is not plant:
-            return None
         paged = PagedLoop(self, plant)
 
         def leap(state: DRCState, x: Array, w: Array, e: Array, times: Array, cost: Schedule) -> Leap:
@@ -184,11 +210,13 @@ class DRC(CompiledController):
                 path, learner, info, whole = self.learner.update_many(state.learner, state.params, losses, self.domain)
                 played, exact = jnp.concatenate([played, path[:-1]]), exact & whole
                 after = after._replace(params=path[-1], learner=learner, regressors=regressors)
-            own, effect = paged.inputs(state.own, _play(played, features, state.watch))
+            extra = _play(played, features, state.watch)
+            own, effect = paged.inputs(state.own, extra)
             joint, v = resting + own, natural + effect
             watch, alarmed = self._watch(state, costs, v, natural)
             after = after._replace(nominal=joint[len(x) :], own=own, watch=watch, y=v[-1, : plant.dy])
-            return Leap(after, joint[: len(x)], v, info, exact & ~alarmed)
+            info = info.ending_at(self._duration(cost), times)
+            return Leap(after, joint[: len(x)], v, extra, info, exact & ~alarmed)
 
         return leap
 
@@ -200,10 +228,11 @@ class PagedLoop(eqx.Module):
     disturbances: Lifted
     inputs: Lifted
 
-    def __init__(self, controller: DRC, plant: LinearSystem) -> None:
+    def __init__(self, controller: DRC, plant: LinearSystem, liftable: bool = True) -> None:
+        steps = PAGE if liftable else 1
         self.features = controller.features
-        self.disturbances = Lifted.within(disturbance_response(plant, controller.nominal), PAGE)
-        self.inputs = Lifted(input_response(plant, controller.nominal).part(slice(plant.dy + plant.du)), PAGE)
+        self.disturbances = Lifted.within(disturbance_response(plant, controller.nominal), steps)
+        self.inputs = Lifted(input_response(plant, controller.nominal).part(slice(plant.dy + plant.du)), steps)
 
     def natural(self, state: Array, w: Array, e: Array, times: Array) -> tuple[Array, Array, Array]:
         """With no extra input: the state [x; s] after the page, v_nat, and the features' signals."""

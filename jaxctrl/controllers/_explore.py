@@ -87,6 +87,12 @@ class Explorer(CompiledController):
     def check(self, dy: int, du: int, steps: int) -> None:
         self.blank.check(dy, du, steps)
 
+    def linear_part(self) -> LinearController:
+        return self.blank.nominal
+
+    def linear_state(self, state: ExplorerState) -> Float[Array, " ds"]:
+        return state.inner.nominal
+
     def init(self, key: Array | None = None) -> ExplorerState:
         dy, du, dtype = self.signature
         zero, response = jnp.zeros((), dtype), self.blank.response
@@ -207,6 +213,8 @@ def drc_ons_unknown(
     The other arguments are those of `drc_ons`.
     """
     expect(nominal, LinearController, "nominal", "a linear controller, such as static_feedback(K)")
+    if not nominal.is_linear:
+        raise ValueError("nominal must be a linear controller, but its class overrides how it steps")
     if estimator not in ("arx", "paper"):
         raise ValueError(f'estimator must be "arx" or "paper", but is {estimator!r}')
     (dy, du, dtype), steps, paper = nominal.signature, as_count(steps, "steps"), estimator == "paper"

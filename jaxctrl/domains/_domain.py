@@ -4,16 +4,16 @@ import abc
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_array, as_numpy, is_traced
-from .._compiled import compiled, in_float64, precise
+from .._compiled import compiled
 from .._lanes import if_any_lane
 from .._linalg import check_symmetric, symmetric
+from .._primitives import WithDerivative, in_float64
 from ._metrics import Diagonal, Metric, check_dense, factor
 from ._newton import Jacobian, ProjectionReport, project_weighted
 
@@ -138,15 +138,14 @@ def _as_metric(value: Values, size: int) -> Any:
     return metric
 
 
-@jax.custom_jvp
+@WithDerivative
 def _clip(domain: Domain, point: Point) -> Point:
     return domain.clip(point)[0]
 
 
 @_clip.defjvp
-@precise
 def _clip_rule(primals: tuple[Domain, Point], tangents: tuple[Domain, Point]) -> tuple[Point, Point]:
     domain, point = primals
-    result, clipped = domain.clip(point)
+    clipped = domain.clip(point)[1]
     change = domain.jacobian(clipped).times(tangents[1].ravel()) + domain.drift(clipped, tangents[0])
-    return result, change.reshape(point.shape)
+    return _clip(domain, point), change.reshape(point.shape)

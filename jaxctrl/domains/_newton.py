@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import divide, norm, select
-from .._compiled import precise
 from .._lanes import kept, only_where
 from .._linalg import identity_like, inverse, solve
+from .._primitives import WithDerivative
 from ._metrics import Diagonal, Factor, Factored
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tu
     return p.reshape(point.shape), ProjectionReport(converged & ~swamped, jnp.bool_(True), end.steps, error, y)
 
 
-@jax.custom_jvp
+@WithDerivative
 def project_weighted(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tuple[Array, ProjectionReport]:
     outside = (domain.clip(point)[0] != point).any() & jnp.isfinite(point).all()
     inside = point, ProjectionReport.exact(point, point)
@@ -180,7 +180,6 @@ def project_weighted(domain: "Domain", metric: Factored, point: Array, hint: Vec
 
 
 @project_weighted.defjvp
-@precise
 def _implicit_rule(primals: Any, tangents: Any) -> Any:
     """Differentiate the optimality condition p - point + V'V y = 0, not the iterations."""
     domain, metric, point, _ = primals

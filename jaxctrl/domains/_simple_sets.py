@@ -54,8 +54,8 @@ class Ball(Domain):
         frozen, zero = lax.stop_gradient(problem), jnp.zeros((), point.dtype)
         rising = lambda pair: pair[1] > pair[0] * (1 + 4 * jnp.finfo(point.dtype).eps)
         nu = lax.while_loop(rising, lambda pair: (pair[1], newton(pair[1], *frozen)), (zero - 1, zero))[1]
-        # One more step, at the root, carries the implicit derivative.
-        shrink = weights / (weights + newton(nu, *problem))
+        # At the root, one more step carries the implicit derivative, and another the next two.
+        shrink = weights / (weights + newton(newton(nu, *problem), *problem))
         return jnp.where(self.may_exclude(point), shrink.reshape(point.shape) * point, point)
 
 

@@ -1,73 +1,136 @@
-"""Minimising the total cost of a fixed filter over a run's disturbances, with a certified gap."""
+"""The total cost of a fixed filter over a run's disturbances, as an objective to minimise."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._compiled import precise
+from .._arrays import cast
+from .._costs import Schedule
 from .._signals import PAGE
-from .._stages import QuadraticStage, weigh
-from ..controllers._drc import DRC, Filter, PagedLoop
-from ..domains._metrics import Factored
+from .._stages import HuberStage, Stage, weigh
+from ..controllers._drc import DRC, Filter, PagedLoop, Regressors
+from ..domains._domain import Domain
 from ..learners._learner import AffineLoss
-from ..learners._offline import Expansion, expand_losses, minimise
-from ._task import Task, scan_pages
+from ..learners._offline import Expansion, Objective, expand_losses
+from ._plan import lifts_in_float64
+from ._task import Levels, Task, scan_pages
 
 _CHAPTER = 8  # Pages whose noise is drawn together.
 
 
-class Problem(NamedTuple):
-    """Find the best filter of `family`, whose model is the task's plant, for the first `horizon` steps."""
+class _Sums(NamedTuple):
+    expansion: Expansion
+    final: Float[Array, "p d"] | None  # The last step's H.
+
+
+class _Pass(NamedTuple):
+    natural: Float[Array, " dx+ds"]
+    regressors: Regressors
+    sums: _Sums
+
+
+class FilterCost(Objective):
+    """The cost of a filter of `family`, on the task's plant, over the first `count` of at most `steps` steps.
+
+    Build it in the run's own precision, and minimise it in float64.
+    """
 
     task: Task
     family: DRC
     key: Array
-    horizon: Int[Array, ""]
+    count: Int[Array, ""]
+    steps: int = eqx.field(static=True)
+    liftable: bool = eqx.field(static=True)
+    single: bool = eqx.field(static=True)
+    x64: bool = eqx.field(static=True)
+
+    def __init__(self, task: Task, family: DRC, key: Array, steps: int) -> None:
+        self.task = task
+        self.family = family
+        self.key = key
+        self.count = jnp.int32(steps)
+        self.steps = steps
+        self.liftable = lifts_in_float64(task.plant, family.nominal)
+        self.single = task.plant.dtype == jnp.float32
+        self.x64 = jax.enable_x64.value
+
+    @property
+    def domain(self) -> Domain:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.family.domain
+
+    @property
+    def like(self) -> Filter:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return jnp.zeros(self.family.shape, self.task.plant.dtype)
+
+    @property
+    def stages(self) -> Stage:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.schedule().stages
+
+    @property
+    def strongly_convex(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.task.cost.strongly_convex
+
+    def schedule(self) -> Schedule:
+        plant = self.task.plant
+        return self.task.cost.schedule(plant.dy, plant.du, plant.dtype)
+
+    def expand(self, z: Float[Array, " d"], softness: Float[Array, ""]) -> Expansion:
+        """One pass over the run, in constant memory."""
+        plant, family, cost = self.task.plant, self.family, self.schedule()
+        paged = PagedLoop(family, plant, self.liftable)
+        # If the weights are constant and the features are plain lags, the last lag's rows determine all of `bound`.
+        constant = len(cost.stages.root) == 1 and not isinstance(cost.stages, HuberStage)
+        shifts = constant and family.features.basis is None
+        skipped = len(z) - len(z) // family.shape[0] if shifts else 0
+
+        def sums_of(losses: AffineLoss, times: Array) -> _Sums:
+            expansion = expand_losses(losses, (times < self.count).astype(z.dtype), z, softness, skipped)
+            final = jnp.where((times == self.count - 1).any(), losses.matrix[(self.count - 1) % PAGE], 0)
+            return _Sums(expansion, final if shifts else None)
+
+        def page(last: _Pass, inputs: tuple[Array, Array, Array]) -> tuple[_Pass, None]:
+            times, w, e = inputs
+            natural, v, signals = paged.natural(last.natural, w, e, times)
+            regressors, H = paged.filtered(last.regressors, signals)
+            sums = sums_of(AffineLoss(cost.over(times), v, H.reshape(*v.shape, -1)), times)
+            return _Pass(natural, regressors, _added(last.sums, sums)), None
+
+        def chapter(carry: tuple[_Pass, Levels], first_page: Array) -> tuple[tuple[_Pass, Levels], None]:
+            last, levels = carry
+            inputs, levels = self._draw(first_page, pages, levels)
+            # Summing in two levels keeps long runs accurate.
+            after = scan_pages(page, last._replace(sums=nothing), inputs)[0]
+            return (after._replace(sums=_added(last.sums, after.sums)), levels), None
+
+        p, d = plant.dy + plant.du, len(z)
+        zeros = lambda *shape: jnp.zeros(shape, z.dtype)
+        hessian = None if cost.is_quadratic else zeros(d, d)
+        nothing = _Sums(Expansion(zeros(), zeros(), zeros(d), zeros(d - skipped, d), hessian), zeros(p, d))
+        nothing = nothing if shifts else nothing._replace(final=None)
+        pages = min(_CHAPTER, math.ceil(self.steps / PAGE))
+        start = _Pass(jnp.concatenate([plant.x0, family.nominal.init().s]), family.rested_regressors(), nothing)
+        first_pages = jnp.arange(0, math.ceil(self.steps / PAGE), pages, jnp.int32)
+        (end, _), _ = lax.scan(jax.checkpoint(chapter), (start, self.task.rested_levels()), first_pages)
+        total, final = end.sums
+        if final is None:
+            return total
+        return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], final)))
+
+    def _draw(self, first_page: Array, pages: int, levels: Levels) -> tuple[tuple[Array, Array, Array], Levels]:
+        """The very disturbances that the run met. A user's source may draw other numbers in float64."""
+        task, narrow_levels = cast((self.task, levels), jnp.float32) if self.single else (self.task, levels)
+        with jax.enable_x64(self.x64):
+            times, w, e, reached = task.draw(self.key, first_page, pages, narrow_levels)
+        return cast(((times, w, e), (reached[0][-1], reached[1][-1])), self.task.plant.dtype)
 
 
-def _expand(problem: Problem, steps: int, z: Float[Array, " d"], curvature: bool) -> Expansion:
-    """One pass over the run, in constant memory."""
-    task, family, key, horizon = problem
-    plant = task.plant
-    paged, cost = PagedLoop(family, plant), task.cost.schedule(plant.dy, plant.du, plant.dtype)
-    # If the weights are constant and the features are plain lags, the last lag's rows determine the whole `bound`.
-    shifts = curvature and family.features.basis is None and len(cost.stages.root) == 1
-    skipped = len(z) - len(z) // family.shape[0] if shifts else 0
-
-    def page(carry: Any, inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
-        (state, regressors, total), (times, w, e) = carry, inputs
-        state, natural, signals = paged.natural(state, w, e, times)
-        regressors, H = paged.filtered(regressors, signals)
-        losses = AffineLoss(cost.over(times), natural, H.reshape(*natural.shape, -1))
-        part = expand_losses(losses, (times < horizon).astype(z.dtype), z, curvature, skipped)
-        last = jnp.where((times == horizon - 1).any(), losses.matrix[(horizon - 1) % PAGE], 0) if shifts else None
-        return (state, regressors, jax.tree.map(jnp.add, total, (part, last))), None
-
-    square = jnp.zeros((len(z), len(z)), z.dtype) if curvature else None
-    bound = None if square is None else square[skipped:]
-    nothing = Expansion(z[0] * 0, z * 0, bound, None if isinstance(cost.stages, QuadraticStage) else square)
-    zero = nothing, jnp.zeros((plant.dy + plant.du, len(z)), z.dtype) if shifts else None
-    pages = min(_CHAPTER, math.ceil(steps / PAGE))
-
-    def chapter(carry: Any, first_page: Array) -> tuple[Any, None]:
-        state, regressors, levels, total = carry
-        times, w, e, levels = task.draw(key, first_page, pages, levels)
-        # Summing in two levels keeps long float32 runs accurate.
-        state, regressors, part = scan_pages(page, (state, regressors, zero), (times, w, e))[0]
-        return (state, regressors, (levels[0][-1], levels[1][-1]), jax.tree.map(jnp.add, total, part)), None
-
-    joint = jnp.concatenate([plant.x0, family.nominal.init().s])
-    start = joint, family.rested_regressors(), task.rested_levels(), zero
-    firsts = jnp.arange(0, math.ceil(steps / PAGE), pages, jnp.int32)
-    total, last = lax.scan(jax.checkpoint(chapter), start, firsts)[0][3]
-    if last is None or total.bound is None:
-        return total
-    return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], last)))
+def _added(first: Any, second: Any) -> Any:
+    return jax.tree.map(jnp.add, first, second)
 
 
 def _from_last_lag(bottom: Float[Array, "k d"], final: Float[Array, "p d"]) -> Float[Array, "d d"]:
@@ -84,28 +147,3 @@ def _from_last_lag(bottom: Float[Array, "k d"], final: Float[Array, "p d"]) -> F
     rest = lax.scan(above, bottom, (final.T[: d - k] @ final).reshape(-1, k, d), reverse=True)[1]
     lower = jnp.tril(jnp.concatenate([rest.reshape(-1, d), bottom]))
     return lower + jnp.tril(lower, -1).T
-
-
-def _search(problem: Problem, steps: int) -> tuple[Filter, Float[Array, ""], Factored]:
-    like = jnp.zeros(problem.family.shape, problem.task.plant.dtype)
-    total = lambda z: _expand(problem, steps, z, True)
-    return minimise(total, problem.family.domain, like, problem.task.cost.strongly_convex)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def best_filter(problem: Problem, steps: int) -> tuple[Filter, Float[Array, ""]]:
-    """The best filter, and a bound on how much less any filter of the class can cost. `steps` >= horizon."""
-    return _search(problem, steps)[:2]
-
-
-@best_filter.defjvp
-@precise
-def _implicit_rule(steps: int, primals: tuple[Problem], tangents: tuple[Problem]) -> Any:
-    """The optimum is a fixed point of an exact projected Newton step, which forgets its starting error."""
-    best, gap, metric = _search(lax.stop_gradient(primals[0]), steps)
-
-    def newton_step(problem: Problem) -> Filter:
-        gradient = _expand(problem, steps, best.ravel(), False).gradient
-        return problem.family.domain.nearest(best - metric.solve(gradient).reshape(best.shape), metric).point
-
-    return (best, gap), (jax.jvp(newton_step, primals, tangents)[1], jnp.zeros_like(gap))

@@ -18,6 +18,7 @@ from .._stages import dense
 from .._status import StepInfo
 from ..systems._design import check_design, lqg
 from ..systems._linear_controller import LinearController, LinearState
+from ..systems._plant import is_linear
 from ._task import Task
 
 _MAX_ENTRIES = 2**28
@@ -52,6 +53,9 @@ class Clairvoyant(CompiledController):
         plan = _plan(self.task, as_key(0 if key is None else key), self.steps)
         return ClairvoyantState(plan, jnp.int32(0), self.tracker.init())
 
+    def resumed(self, state: Any, key: Array) -> Any:
+        return state._replace(plan=self.init(key).plan) if isinstance(state, ClairvoyantState) else state
+
     def _act(self, state: ClairvoyantState, y: Array) -> tuple[Array, dict[str, Any]]:
         planned = state.plan[state.t]
         u, changes = self.tracker._act(state.tracker, y - planned[: len(y)])
@@ -59,7 +63,7 @@ class Clairvoyant(CompiledController):
 
     def _update(self, state: ClairvoyantState, u: Array, cost: Schedule) -> tuple[ClairvoyantState, StepInfo]:
         tracker, info = self.tracker._update(state.tracker, u - state.plan[state.t, -len(u) :], cost)
-        return ClairvoyantState(state.plan, state.t + 1, tracker), info
+        return ClairvoyantState(state.plan, state.t + 1, tracker), info.ending_at(self.steps, state.t)
 
 
 def clairvoyant(task: Task, *, steps: int) -> Clairvoyant:
@@ -67,6 +71,8 @@ def clairvoyant(task: Task, *, steps: int) -> Clairvoyant:
     expect(task, Task, "task", "a Task")
     plant = task.plant
     check_design(plant, task.cost)
+    if not is_linear(plant):
+        raise ValueError("the task's plant must be linear, but its class overrides advance or observe")
     expect(task.cost, Quadratic | VaryingQuadratic, "the task's cost", "quadratic")
     if task.is_adaptive or task.input_limits is not None:
         raise ValueError("task must have no input limits and no Adversary: give a run's w and e as Replay signals")

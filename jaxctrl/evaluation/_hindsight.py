@@ -6,18 +6,21 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._arrays import Values, as_count, cast, expect
-from .._compiled import compiled, in_float64
+from .._compiled import compiled
+from .._primitives import in_float64
 from .._signals import Replay
 from ..controllers._drc import DRC, Filter
 from ..domains._domain import Unconstrained
 from ..domains._metrics import check_dense
+from ..learners._offline import Solution, minimise
 from ..systems._design import check_stabilises
-from ..systems._plant import LinearSystem
-from ._best_filter import Problem, best_filter
-from ._loop import Plan, advance, rested
+from ..systems._plant import is_linear
+from ._best_filter import FilterCost
+from ._loop import advance, rested
+from ._plan import Plan, Route
 from ._simulate import Rollout, simulate
 from ._task import Task
 
@@ -38,9 +41,9 @@ def best_in_hindsight(task: Task, controller: Any, run: Rollout) -> Hindsight:
     """
     family, replayed = family_of(task, controller), replay(task, run)
     steps = len(run.cost)
-    problem = Problem(replayed, family, run.final.key, jnp.int32(steps))
-    params, gap = in_float64(_solve, task.plant.dtype, problem, steps)
-    return Hindsight(params, simulate(replayed, family.frozen(params), steps=steps), gap)
+    best = in_float64(minimise, task.plant.dtype, FilterCost(replayed, family, run.final.key, steps))
+    rollout = simulate(replayed, family.frozen(best.params), steps=steps)
+    return Hindsight(best.params, rollout, _gap(best, rollout.cost))
 
 
 def regret(run: Rollout, reference: Rollout | Hindsight) -> Float[Array, " steps"]:
@@ -62,15 +65,15 @@ def regret_curve(task: Task, controller: Any, run: Rollout, horizons: Values) ->
     counts = [as_count(horizon, "each of horizons", most=steps) for horizon in np.ravel(horizons).tolist()]
     if not counts:
         raise ValueError("horizons must not be empty")
-    problem = Problem(replayed, family, run.final.key, jnp.asarray(counts, jnp.int32))
-    return in_float64(_regrets, task.plant.dtype, problem, run.cost)
+    objective = FilterCost(replayed, family, run.final.key, steps)
+    return in_float64(_regrets, task.plant.dtype, objective, np.asarray(counts, np.int32), run.cost)
 
 
 def family_of(task: Task, controller: Any) -> DRC:
     """The fixed filters that the controller competes with, on the task's plant."""
     expect(task, Task, "task", "a Task")
     plant = task.plant
-    if not isinstance(plant, LinearSystem):
+    if not is_linear(plant):
         raise ValueError("the best filter in hindsight needs a linear plant: pass regret=False, or compare costs")
     if not hasattr(controller, "family"):
         raise ValueError(
@@ -97,16 +100,20 @@ def without_limits(task: Task) -> Task:
     return eqx.tree_at(lambda task: task.input_limits, task, None, is_leaf=lambda leaf: leaf is None)
 
 
-_solve = compiled(lambda problem, steps: best_filter(problem, steps))
+@compiled
+def _gap(best: Solution, costs: Float[Array, " steps"]) -> Float[Array, ""]:
+    return best.gap_of(lax.stop_gradient(costs.sum()))
 
 
 @compiled
-def _regrets(problem: Problem, cost: Float[Array, " steps"]) -> Float[Array, " horizons"]:
-    task, steps = problem.task, len(cost)
+def _regrets(objective: FilterCost, horizons: Int[Array, " n"], costs: Float[Array, " steps"]) -> Float[Array, " n"]:
+    task, steps = objective.task, objective.steps
+    plan = Plan(steps, Route(leaps=objective.liftable))
 
-    def at(horizon: Array) -> Array:
-        best = problem.family.frozen(best_filter(problem._replace(horizon=horizon), steps)[0])
-        saved = advance(task, best, rested(task, best, problem.key), horizon, Plan(steps, exact_model=True))[1]
-        return jnp.where(jnp.arange(steps) < horizon, cost - saved["cost"], 0).sum()
+    def at(horizon: Int[Array, ""]) -> Float[Array, ""]:
+        params = minimise(eqx.tree_at(lambda objective: objective.count, objective, horizon)).params
+        best = objective.family.frozen(params)
+        least = advance(task, best, rested(task, best, objective.key), horizon, plan)[1]["cost"]
+        return jnp.where(jnp.arange(steps) < horizon, costs - least, 0).sum()
 
-    return lax.map(at, problem.horizon)
+    return lax.map(at, horizons)

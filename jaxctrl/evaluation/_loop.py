@@ -1,22 +1,25 @@
-"""The compiled closed loop: pages of steps, each taken in one leap where that is exact."""
+"""The quick form of the plain loop: chapters of pages, each page taken in one leap where that is exact."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import cast, is_traced, select
+from .._arrays import cast, select
 from .._controller import Controller
-from .._lanes import any_lane, rematerialised
-from .._signals import PAGE, Seen
-from .._stages import weigh
+from .._lanes import any_lane, rarely, rematerialised
+from .._signals import PAGE
+from .._stages import Stage, weigh
 from .._status import Fault, Status, StepInfo, fault_if
-from ..systems._plant import LinearSystem
+from ..systems._plant import is_linear
+from ._audit import Audit, Stretch, audited
+from ._plain_loop import Loop, initial_loop, step
+from ._plan import Plan, Route, linear_part
 from ._task import Levels, Task, scan_pages
+from ._thinning import Entries, Thinning
 
 SIGNALS = ("cost", "y", "u", "w", "e", "projected")
 SUMMED = ("cost", "projected")
@@ -25,6 +28,8 @@ _CHAPTER = 16  # Pages whose noise is drawn together.
 _KEPT_NUMBERS = 25_000_000
 _RUNAWAY = 1e10
 _BLUR = 1e-4  # The share of the cost that round-off in y may reach.
+
+Signals = dict[str, Array]
 
 
 class LoopState(NamedTuple):
@@ -39,187 +44,208 @@ class LoopState(NamedTuple):
     scale: Float[Array, ""]  # The largest disturbance so far, in the units of y.
     spent: Float[Array, ""]  # The total cost, roughly.
     status: Status
+    audit: Audit | None  # For linear plants in float32.
 
 
-class Plan(NamedTuple):
-    """The static part of a run."""
+class _Steps(NamedTuple):
+    """What drives some steps. Only the `active` ones are taken."""
 
-    steps: int
-    save: tuple[str, ...] = ("cost",)
-    every: int = 1
-    aligned: bool = True  # Whether the run starts on a page boundary.
-    # Whether the controller's model is the plant: True, False, or None if only a run can tell.
-    exact_model: bool | None = False
+    times: Int[Array, " n"]
+    w: Float[Array, "n dx"]
+    e: Float[Array, "n dy"]
+    active: Bool[Array, " n"]
+
+
+class _Outcome(NamedTuple):
+    """What came of them. A part that no one reads is None."""
+
+    v: Float[Array, "n p"]
+    info: StepInfo
+    met: tuple[Array, Array] | None  # w and e, where an adversary adds to those drawn.
+    extra: Float[Array, "n du"] | None  # u less the linear part's, for the audit.
 
 
 def rested(task: Task, controller: Controller, key: Array) -> LoopState:
-    plant = task.plant
-    v, scale = jnp.zeros(plant.dy + plant.du, plant.dtype), abs(plant.observe(plant.x0)).max()
-    state = cast(controller, plant.dtype).init(key)
-    return LoopState(jnp.int32(0), key, plant.x0, state, v, task.rested_levels(), scale, 0 * scale, Status.fine())
+    plant, loop = task.plant, initial_loop(task, controller, key)
+    scale = abs(plant.observe(plant.x0)).max()
+    audit = None
+    if is_linear(plant) and plant.dtype == jnp.float32:
+        audit = Audit.initial(plant.dx + len(linear_part(plant, controller).A))
+    return LoopState(jnp.int32(0), key, *loop, task.rested_levels(), scale, 0 * scale, Status.fine(), audit)
 
 
 def advance(
     task: Task, controller: Controller, state: LoopState, stop: Int[Array, ""], plan: Plan
-) -> tuple[LoopState, dict[str, Array]]:
+) -> tuple[LoopState, Signals]:
     """Run `plan.steps` steps, or until the time `stop` if that comes first.
 
     Each saved signal has an entry per `plan.every` steps: their sum if it is in SUMMED, else their last value.
     """
-    loop = _Loop(task, cast(controller, task.plant.dtype), plan.exact_model)
     pages = math.ceil(plan.steps / PAGE)
     chapters = math.ceil(pages / _CHAPTER)
     length = PAGE * math.ceil(pages / chapters)
-    grain = math.gcd(plan.every, length)
     stop = jnp.minimum(stop, state.t + plan.steps)  # Whole chapters may hold more steps than the plan.
+    run = _Run(task, cast(controller, task.plant.dtype), plan.route)
+    start = state.t
 
-    def chapter(state: LoopState, begin: Array) -> tuple[LoopState, dict[str, Array]]:
-        end = jnp.minimum(begin + length, stop)
-        times, w, e, levels = task.draw(state.key, begin // PAGE, length // PAGE + (not plan.aligned), state.levels)
-        active = (times >= begin) & (times < end)
-        # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
-        inner = state.x, state.controller, state.v, state.status.ok
-        (x, controller, v, _), (vs, met, info) = scan_pages(rematerialised(loop.page), inner, (times, w, e, active))
-        times, vs, (w, e), info, active = jax.tree.map(
-            lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (times, vs, met or (w, e), info, active)
-        )
-        scale, spent, status, signals = loop.review(state, x, times, vs, w, e, info, active)
-        whole = jnp.maximum(end, begin) // PAGE - begin // PAGE
-        levels = select(whole > 0, jax.tree.map(lambda level: level[whole - 1], levels), state.levels)
-        saved = {name: _thin(name, signals[name], begin, end, length, grain, plan.aligned) for name in plan.save}
-        return LoopState(jnp.maximum(end, state.t), state.key, x, controller, v, levels, scale, spent, status), saved
+    def chapter(state: LoopState, done: Int[Array, ""]) -> tuple[LoopState, Signals]:
+        begin = start + done
+        state, signals = run.chapter(state, begin, jnp.minimum(begin + length, stop), length, plan.aligned)
+        return state, {name: signals[name] for name in plan.save}
 
-    begins = state.t + length * jnp.arange(chapters, dtype=jnp.int32)
     # A second checkpoint costs reverse mode one more pass, so it is only for runs whose pages would fill memory.
-    kept = sum(leaf.size for leaf in jax.tree.leaves(state)) + 4 * PAGE * (task.plant.dx + len(state.v))
-    roomy = chapters <= 16 or pages * kept <= _KEPT_NUMBERS
-    state, saved = lax.scan(chapter if roomy else jax.checkpoint(chapter), state, begins)
-    return state, {name: _gather(name, values, plan, grain) for name, values in saved.items()}
+    kept_per_page = sum(leaf.size for leaf in jax.tree.leaves(state)) + 4 * PAGE * (task.plant.dx + len(state.v))
+    roomy = chapters <= 16 or pages * kept_per_page <= _KEPT_NUMBERS
+    checkpointed = chapter if roomy else jax.checkpoint(chapter)
+    offsets = length * jnp.arange(chapters, dtype=jnp.int32)
+    if plan.every == 1:
+        state, saved = lax.scan(checkpointed, state, offsets)
+        return state, {name: values.reshape(-1, *values.shape[2:])[: plan.steps] for name, values in saved.items()}
+
+    thinning = Thinning(plan.steps, length, plan.every)
+
+    def thinned(carry: tuple[LoopState, dict[str, Entries]], done: Int[Array, ""]) -> tuple[Any, None]:
+        before, entries = carry
+        after, signals = checkpointed(before, done)
+        taken = after.t - before.t
+        return (after, {name: thinning.add(entries[name], signals[name], done, taken) for name in signals}), None
+
+    blank = {name: thinning.blank(*entry_type(task, name), name in SUMMED) for name in plan.save}
+    (state, entries), _ = lax.scan(thinned, (state, blank), offsets)
+    return state, {name: thinning.result(entries[name]) for name in plan.save}
 
 
-def _thin(name: str, values: Array, begin: Array, end: Array, length: int, grain: int, aligned: bool) -> Array:
-    if not aligned:
-        values = lax.dynamic_slice_in_dim(values, begin % PAGE, length)
-    if grain == 1:
-        return values
-    if name in SUMMED:
-        return values.reshape(-1, grain).sum(1, dtype=values.dtype)
-    return values[jnp.clip(jnp.arange(grain - 1, length, grain, dtype=jnp.int32), 0, end - begin - 1)]
+def entry_type(task: Task, name: str) -> tuple[tuple[int, ...], jnp.dtype]:
+    """The shape and dtype of one step of a signal."""
+    plant = task.plant
+    shapes = dict(y=(plant.dy,), u=(plant.du,), w=(plant.dx,), e=(plant.dy,))
+    return shapes.get(name, ()), jnp.dtype(jnp.int32) if name == "projected" else plant.dtype
 
 
-def _gather(name: str, values: Array, plan: Plan, grain: int) -> Array:
-    values = values.reshape(-1, *values.shape[2:])[: math.ceil(plan.steps / grain)]
-    group, count = plan.every // grain, math.ceil(plan.steps / plan.every)
-    if group == 1:
-        return values
-    if name in SUMMED:
-        return jnp.pad(values, (0, count * group - len(values))).reshape(count, group).sum(1, dtype=values.dtype)
-    return values[jnp.minimum(group * jnp.arange(1, count + 1), len(values)) - 1]
+class _Run:
+    """A controller on a task, while it is being traced."""
 
-
-class _Loop:
-    def __init__(self, task: Task, controller: Controller, exact_model: bool | None) -> None:
+    def __init__(self, task: Task, controller: Controller, route: Route) -> None:
         plant = task.plant
-        self.task, self.controller = task, controller
+        self.task = task
+        self.controller = controller
+        self.route = route
         self.cost = task.cost.schedule(plant.dy, plant.du, plant.dtype)
-        self.trusted = jnp.bool_(True)
-        assumed: Any = plant
-        if exact_model is not False:
-            assumed = controller.model  # pyright: ignore[reportAttributeAccessIssue]
-            if exact_model is None:
-                self.trusted = _coincide(matrices(assumed), matrices(plant)) > 0
-        leaps = isinstance(controller, Controller) and not task.is_adaptive
-        self.leap = controller.shortcut(assumed) if leaps else None
+        self.leap = None if route.leaps is False else controller.shortcut(plant)
+        self.nominal = None if route.audited is False else linear_part(plant, controller)
 
-    def step(self, carry: Any, t: Array, w: Array, e: Array) -> tuple[Any, Any]:
-        task, dy, (x, state, v) = self.task, self.task.plant.dy, carry
-        e = e + task.sensor.react(Seen(t, x, v[:dy], v[dy:]), e)
-        y = task.plant.observe(x) + e
-        u, state = self.controller.act(state, y)
-        if u.shape != (task.plant.du,):
-            raise ValueError(f"the controller's act must return u of shape ({task.plant.du},), not {u.shape}")
-        u = u.astype(y.dtype) if task.input_limits is None else jnp.clip(u, *task.input_limits)
-        state, info = self.controller.update(state, u, self.cost)
-        w, v = w + task.process.react(Seen(t, x, y, u), w), jnp.concatenate([y, u])
-        info = info if isinstance(info, StepInfo) else StepInfo.quiet()
-        return (task.plant.advance(x, u) + w, state, v), (v, self.met(w, e), info)
+    def chapter(
+        self, state: LoopState, begin: Int[Array, ""], end: Int[Array, ""], length: int, aligned: bool
+    ) -> tuple[LoopState, Signals]:
+        """The steps from `begin` to `end`, and signals for `length` steps from `begin`."""
+        pages = length // PAGE + (not aligned)
+        times, w, e, levels = self.task.draw(state.key, begin // PAGE, pages, state.levels)
+        steps = _Steps(times, w, e, (times >= begin) & (times < end))
+        loop = Loop(state.x, state.controller, state.v)
+        # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
+        (loop, _), outcome = scan_pages(rematerialised(self.page), (loop, state.status.ok), steps)
+        steps, outcome = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (steps, outcome))
+        if outcome.met is not None:
+            steps = steps._replace(w=outcome.met[0], e=outcome.met[1])
 
-    def met(self, w: Array, e: Array) -> tuple[Array, Array] | None:
-        """The disturbances, where they can differ from those drawn."""
-        return (w, e) if self.task.is_adaptive else None
+        state, signals = self.review(state, loop, steps, outcome)
+        finished_pages = jnp.maximum(end, begin) // PAGE - begin // PAGE
+        reached = jax.tree.map(lambda level: level[finished_pages - 1], levels)
+        state = state._replace(t=jnp.maximum(end, state.t), levels=select(finished_pages > 0, reached, state.levels))
+        if not aligned:
+            signals = {name: lax.dynamic_slice_in_dim(values, begin % PAGE, length) for name, values in signals.items()}
+        return state, signals
 
-    def page(self, carry: Any, inputs: tuple[Array, Array, Array, Array]) -> tuple[Any, Any]:
-        (x, state, v, alive), (times, w, e, active) = carry, inputs
+    def page(self, carry: tuple[Loop, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Loop, Array], _Outcome]:
+        """A leap is tried first. If it does not count in some lane that is still alive, all take the steps."""
+        loop, alive = carry
+        steps = _Steps(*inputs)
 
-        def masked(carry: Any, inputs: Any) -> tuple[Any, Any]:
-            t, w, e, active = inputs
-            idle = lambda: (carry, (jnp.zeros_like(v), self.met(w, e), StepInfo.quiet()))
-            return lax.cond(active, lambda: self.step(carry, t, w, e), idle)
+        def stepwise() -> tuple[Loop, _Outcome]:
+            return lax.scan(self.step_if_active, loop, steps)
 
-        stepwise = lambda: lax.scan(masked, (x, state, v), inputs)
         if self.leap is None:
-            carry, outputs = stepwise()
-            return (*carry, alive), outputs
-        leap = self.leap(state, x, w, e, times, self.cost)
+            after, outcome = stepwise()
+            return (after, alive), outcome
+
+        leap = self.leap(loop.controller, loop.x, steps.w, steps.e, steps.times, self.cost)
         # Within a page, a value that overflows would spread to earlier steps and hide when it happened.
-        exact = leap.exact & self.trusted & jnp.isfinite(leap.v).all()
+        counts = leap.exact & self.route.leaps & jnp.isfinite(leap.v).all()
         if self.task.input_limits is not None:
             u = leap.v[:, self.task.plant.dy :]
-            exact &= (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
-        ending = lambda *carry: lambda: (carry, (leap.v, None, leap.info))
-        ways = ending(leap.x, leap.state, leap.v[-1]), rematerialised(stepwise), ending(x, state, v)
-        way = jnp.where(any_lane(active.any()), any_lane(~active.all() | (alive & ~exact)).astype(jnp.int32), 2)
-        carry, outputs = lax.switch(way, ways)
-        return (*carry, alive & jnp.isfinite(carry[2]).all()), outputs
+            counts &= (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
+        leapt = _Outcome(leap.v, leap.info, None, None if self.nominal is None else leap.extra)
 
-    def review(
-        self, state: LoopState, x: Array, times: Array, v: Array, w: Array, e: Array, info: StepInfo, active: Array
-    ) -> tuple[Array, Array, Status, dict[str, Array]]:
+        needs_steps = any_lane(~steps.active.all() | (alive & ~counts))
+        way = jnp.where(any_lane(steps.active.any()), needs_steps.astype(jnp.int32), 2)
+        ways = lambda: (Loop(leap.x, leap.state, leap.v[-1]), leapt), rematerialised(stepwise), lambda: (loop, leapt)
+        after, outcome = lax.switch(way, ways)
+        return (after, alive & jnp.isfinite(after.v).all()), outcome
+
+    def step_if_active(self, loop: Loop, inputs: _Steps) -> tuple[Loop, _Outcome]:
+        dy = self.task.plant.dy
+
+        def outcome(v: Array, w: Array, e: Array, info: StepInfo) -> _Outcome:
+            extra = None if self.nominal is None else v[dy:] - self.nominal.feedback(self.linear_state(loop), v[:dy])
+            return _Outcome(v, info, (w, e) if self.task.is_adaptive else None, extra)
+
+        def taken() -> tuple[Loop, _Outcome]:
+            after, record = step(self.task, self.controller, self.cost, loop, inputs.times, inputs.w, inputs.e)
+            return after, outcome(*record)
+
+        def skipped() -> tuple[Loop, _Outcome]:
+            return loop, outcome(jnp.zeros_like(loop.v), inputs.w, inputs.e, StepInfo.quiet())
+
+        return lax.cond(inputs.active, taken, skipped)
+
+    def linear_state(self, loop: Loop | LoopState) -> Float[Array, " ds"]:
+        has_state = self.nominal is not None and len(self.nominal.A) > 0
+        return self.controller.linear_state(loop.controller) if has_state else loop.x[:0]
+
+    def review(self, before: LoopState, loop: Loop, steps: _Steps, outcome: _Outcome) -> tuple[LoopState, Signals]:
         """Costs and faults of finished steps. From a fault on the cost is NaN, so that it cannot pass as fine."""
-        plant, cost = self.task.plant, self.cost.evaluate(times, v)
-        C = abs(plant.C) if isinstance(plant, LinearSystem) else jnp.eye(plant.dy, plant.dx, dtype=x.dtype)
-        gain, targets = C.max(), self.cost.over(times).target
-        causes = [gain * abs(w).max(), abs(e).max(), gain * abs(plant.x0).max(), abs(targets).max()]
-        scale = lax.stop_gradient(jnp.fmax(state.scale, jnp.stack(causes).max()))
-        bound = jnp.where(scale > 0, _RUNAWAY * scale, jnp.inf)
-        sound = jnp.isfinite(cost) & (abs(v[:, : plant.dy]) <= bound).all(1)
-        faults = jnp.where(info.fault > 0, info.fault, fault_if(~sound, Fault.DIVERGED))
-        status = state.status.record(jnp.where(active, faults, 0), times)
-        spent = lax.stop_gradient(state.spent + jnp.where(active, cost, 0).sum())
-        if isinstance(plant, LinearSystem) and x.dtype == jnp.float32:
-            # An output that is the small difference of large states is lost in their round-off.
-            stage, blur = self.cost.at(state.t), jnp.pad(jnp.finfo(x.dtype).eps * C @ abs(x), (0, plant.du))
-            blurred = active.sum(dtype=x.dtype) * jnp.sum(weigh(stage.root, blur) ** 2) > _BLUR * spent
-            status = status.record(fault_if(blurred & (spent > 0), Fault.NEEDS_FLOAT64)[None], state.t[None])
-        cost = jnp.where(active, jnp.where(status.ok | (times < status.step), cost, jnp.nan), 0)
-        projected = (info.projected & active).astype(jnp.int32)
-        return (
-            scale,
-            spent,
-            status,
-            dict(cost=cost, y=v[:, : plant.dy], u=v[:, plant.dy :], w=w, e=e, projected=projected),
-        )
+        times, active = steps.times, steps.active
+        y, u = jnp.split(outcome.v, [self.task.plant.dy], 1)
+        stages = self.cost.over(times)
+        cost = self.cost.evaluate(times, outcome.v)
+        scale = self.scale(before, steps, stages)
+        spent = lax.stop_gradient(before.spent + jnp.where(active, cost, 0).sum())
+        audit, inaccurate = self.audit(before, loop, steps, outcome, stages)
 
+        bounded = (abs(y) <= jnp.where(scale > 0, _RUNAWAY * scale, jnp.inf)).all(1)
+        faults = fault_if(~(jnp.isfinite(cost) & bounded), Fault.DIVERGED)
+        faults = jnp.where(inaccurate, jnp.int32(Fault.NEEDS_FLOAT64), faults)
+        reported = outcome.info.ending_at(self.task.duration, times).fault
+        faults = jnp.where(reported > 0, reported, faults)
+        status = before.status.record(jnp.where(active, faults, 0), times)
+        if before.audit is not None:
+            blurred = self.is_blurred(before.t, loop.x, active.sum(dtype=spent.dtype), spent)
+            status = status.record(fault_if(blurred, Fault.NEEDS_FLOAT64)[None], before.t[None])
 
-def matrices(plant: Any) -> tuple[Array, Array, Array]:
-    return plant.A, plant.B, plant.C
+        cost = jnp.where(status.ok | (times < status.step), cost, jnp.nan)
+        projected = (outcome.info.projected & active).astype(jnp.int32)
+        signals = dict(cost=jnp.where(active, cost, 0), y=y, u=u, w=steps.w, e=steps.e, projected=projected)
+        return before._replace(**loop._asdict(), scale=scale, spent=spent, status=status, audit=audit), signals
 
+    def scale(self, before: LoopState, steps: _Steps, stages: Stage) -> Float[Array, ""]:
+        plant = self.task.plant
+        gain = abs(plant.C).max() if is_linear(plant) else 1
+        causes = [gain * abs(steps.w).max(), abs(steps.e).max(), gain * abs(plant.x0).max(), abs(stages.target).max()]
+        return lax.stop_gradient(jnp.fmax(before.scale, jnp.stack(causes).max()))
 
-def exact_model(task: Task, controller: Any) -> bool | None:
-    """Whether the controller's model is the task's plant; None if only a run can tell."""
-    model = getattr(controller, "model", None)
-    if not (isinstance(model, LinearSystem) and isinstance(task.plant, LinearSystem)):
-        return False
-    pairs = [(a, b) for a, b in zip(matrices(model), matrices(task.plant), strict=True) if a is not b]
-    if any(a.shape != b.shape for a, b in pairs):
-        return False
-    return None if is_traced(pairs) else all(np.array_equal(a, b) for a, b in pairs)
+    def audit(
+        self, before: LoopState, loop: Loop, steps: _Steps, outcome: _Outcome, stages: Stage
+    ) -> tuple[Audit | None, Bool[Array, " n"]]:
+        audit, nominal, fine = before.audit, self.nominal, jnp.zeros_like(steps.active)
+        if audit is None or nominal is None or outcome.extra is None:
+            return audit, fine
+        ends = [jnp.concatenate([end.x, self.linear_state(end)]) for end in (before, loop)]
+        stretch = Stretch(ends[0], ends[1], steps.w, steps.e, outcome.extra, outcome.v, steps.active)
+        work = lambda: audited(audit, self.task.plant, nominal, stages, stretch)
+        return rarely(jnp.asarray(self.route.audited), work, (audit, fine))
 
-
-@jax.custom_jvp
-def _coincide(model: Any, plant: Any) -> Float[Array, ""]:
-    """1 if the matrices are equal, unless they are being differentiated: a change to one parts them."""
-    return jnp.stack([(a == b).all() for a, b in zip(model, plant, strict=True)]).all().astype(jnp.float32)
-
-
-_coincide.defjvp(lambda primals, tangents: (jnp.float32(0), jnp.float32(0)))
+    def is_blurred(self, t: Array, x: Array, steps: Float[Array, ""], spent: Float[Array, ""]) -> Bool[Array, ""]:
+        """An output that is the small difference of large states is lost in their round-off."""
+        plant = self.task.plant
+        blur = jnp.pad(jnp.finfo(x.dtype).eps * abs(plant.C) @ abs(x), (0, plant.du))
+        return (spent > 0) & (steps * jnp.sum(weigh(self.cost.at(t).root, blur) ** 2) > _BLUR * spent)

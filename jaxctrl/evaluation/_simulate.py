@@ -1,18 +1,22 @@
 """Running one controller on one task."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_count, as_key, expect, known
+from .._arrays import as_count, as_key, cast, expect, known
 from .._compiled import compiled
 from .._controller import Controller
 from .._signals import PAGE
 from .._status import Status
-from ._loop import SIGNALS, LoopState, Plan, advance, exact_model, rested
+from ._loop import SIGNALS, LoopState, advance, entry_type, rested
+from ._plan import Plan, route_of
 from ._task import Task
 
 MAX_SAVED_BYTES = 4 * 2**30
@@ -59,7 +63,7 @@ def simulate(
 
     Args:
         key: A random key or an integer seed; needed if a disturbance is random.
-        start: An earlier run's `final`, to continue from.
+        start: An earlier run's `final`, to continue from. The controller may have other settings, or be `frozen`.
         save: The signals to keep besides the cost.
         every: Keep one entry per this many steps.
         throw: Raise `RunError` on a fault. If False, or under a transformation, the fault is in `status`
@@ -67,13 +71,13 @@ def simulate(
     """
     steps, every = as_count(steps, "steps"), as_count(every, "every")
     begin = 0 if start is None else _begin_of(start, key)
-    check_run(task, controller, steps + (begin or 0))
+    check_run(task, controller, as_count(steps + (begin or 0), "steps, with those before start,"))
     if start is None and key is None and task.is_random:
         raise ValueError("key is needed, since the task's disturbance is random: pass key=jax.random.key(0)")
     save = as_saved(save)
-    check_saved_size(task, save, steps // every)
+    check_saved_size(task, save, math.ceil(steps / every))
     aligned = begin is not None and begin % PAGE == 0
-    plan = Plan(steps, save, min(every, steps), aligned, exact_model(task, controller))
+    plan = Plan(steps, route_of(task, controller), save, min(every, steps), aligned)
     final, signals = _run(task, controller, start, np.uint32(0) if key is None else _as_seed(key), plan)
     if throw:
         final.status.throw()
@@ -96,10 +100,13 @@ def as_saved(save: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in SIGNALS if name == "cost" or name in names)
 
 
+def saved_width(task: Task, save: Sequence[str]) -> int:
+    """How many numbers one entry of these signals has."""
+    return sum(math.prod(entry_type(task, name)[0]) for name in save)
+
+
 def check_saved_size(task: Task, save: Sequence[str], entries: int) -> None:
-    plant = task.plant
-    widths = dict(y=plant.dy, u=plant.du, w=plant.dx, e=plant.dy)
-    size = entries * sum(widths.get(name, 1) for name in save) * plant.dtype.itemsize
+    size = entries * saved_width(task, save) * task.plant.dtype.itemsize
     if size > MAX_SAVED_BYTES:
         raise ValueError(
             f"these steps would save {size / 2**30:.3g} GB, past the limit of {MAX_SAVED_BYTES // 2**30} GB: "
@@ -121,5 +128,24 @@ def _begin_of(start: LoopState, key: Any) -> int | None:
 
 @compiled
 def _run(task: Task, controller: Controller, start: LoopState | None, key: Any, plan: Plan) -> Any:
-    state = rested(task, controller, as_key(key)) if start is None else start
+    state = rested(task, controller, as_key(key)) if start is None else _resumed(task, controller, start)
     return advance(task, controller, state, state.t + plan.steps, plan)
+
+
+def _resumed(task: Task, controller: Controller, start: LoopState) -> LoopState:
+    """The state from which this controller continues a run, or an error if it cannot."""
+    fresh = rested(task, controller, start.key)
+    if isinstance(controller, Controller):
+        start = start._replace(controller=cast(controller, task.plant.dtype).resumed(start.controller, start.key))
+    if _layout((start.x, start.v)) != _layout((fresh.x, fresh.v)) or start.x.dtype != fresh.x.dtype:
+        raise ValueError("start is from a plant of other sizes or another precision than the task's")
+    if _layout(start.controller) != _layout(fresh.controller):
+        raise ValueError(
+            "start holds the state of another kind or size of controller, from which this one cannot go on. "
+            "To begin from the plant's state alone, build the plant with x0=start.x"
+        )
+    return start if _layout(start.audit) == _layout(fresh.audit) else start._replace(audit=fresh.audit)
+
+
+def _layout(tree: Any) -> Any:
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import Values, as_limits, cast, expect
+from .._arrays import Values, as_limits, cast, expect, shortest
 from .._costs import Cost, check_cost
 from .._signals import PAGE, Signal, as_signal, draw
 from ..systems._plant import Plant
@@ -20,7 +20,7 @@ Levels = tuple[Float[Array, " dx"], Float[Array, " dy"]]
 class Task(eqx.Module):
     """A plant, a cost, and disturbances on the state (`process`) and on the measurement (`sensor`).
 
-    `input_limits` is (lower, upper), or one number for both signs: the actuator clips u to it.
+    `input_limits` is a tuple (lower, upper), or one number for both signs: the actuator clips u to it.
     """
 
     plant: Any  # A LinearSystem or a NonlinearSystem.
@@ -58,6 +58,11 @@ class Task(eqx.Module):
     @property
     def is_adaptive(self) -> bool:
         return self.process.is_adaptive or self.sensor.is_adaptive
+
+    @property
+    def duration(self) -> int | None:
+        """How many steps it has, if it ends."""
+        return shortest(part.duration for part in (self.process, self.sensor, self.cost))
 
     def check(self, steps: int) -> None:
         self.process.check("process", self.plant.dx, steps)

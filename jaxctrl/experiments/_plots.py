@@ -8,7 +8,7 @@ import xarray as xr
 
 from .._arrays import Values, as_numpy, expect
 from ..evaluation._simulate import Rollout
-from ._summary import mean_and_error
+from ._summary import count_uncertain, mean_and_error
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,7 +18,7 @@ def plot_regret(results: xr.Dataset, ax: "Axes | None" = None) -> "Axes":
     """Each controller's mean regret from `compare`, with a 95% confidence band."""
     ax = _curves(results, "regret", ax)
     ax.set_ylabel("regret")
-    ax.set_title(_literal(f"against the {results.attrs.get('comparator', 'comparator')}"), fontsize="small")
+    ax.set_title(_literal(f"against the {results.attrs.get('comparator', 'comparator')}"), fontsize="small", wrap=True)
     return ax
 
 
@@ -103,8 +103,9 @@ def _curves(results: xr.Dataset, name: str, ax: "Axes | None") -> "Axes":
     for index in range(results.sizes["controller"]):
         rival = results.isel(controller=index)
         lines.append(draw_band(ax, rival.time.values, rival[name]))
-        failures = int(rival.failed.sum())
-        labels.append(f"{rival.controller.item()}" + f" ({failures} failed)" * bool(failures))
+        counts = dict(failed=int(rival.failed.sum()), uncertain=int(count_uncertain(rival)) * (name == "regret"))
+        remarks = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+        labels.append(f"{rival.controller.item()} ({remarks})" if remarks else f"{rival.controller.item()}")
     ax.set_xlabel("step")
     return _legend(ax, lines, labels)
 

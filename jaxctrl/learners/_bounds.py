@@ -8,7 +8,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_numpy, as_positive, as_record
-from .._compiled import compiled, in_float64
+from .._compiled import compiled
+from .._primitives import in_float64
 from ..domains._metrics import Diagonal
 from ._geometry import Geometry
 from ._parameter_free import ParameterFree, clip_gradient

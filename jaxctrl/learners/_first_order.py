@@ -10,8 +10,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import Values, as_array, as_optional_positive, as_positive, cast, divide, expect
-from .._compiled import precise
+from .._arrays import Values, as_array, as_optional_positive, as_positive, cast, divide, expect, overrides
+from .._primitives import WithDerivative
 from .._status import StepInfo
 from ..domains._domain import Domain
 from ._learner import AffineLoss, Learner, Params, Rounds, info_of, unprojected_rounds
@@ -53,6 +53,8 @@ class GradientDescent(Learner):
         return projection.point, state, info_of(projection)
 
     def update_many(self, state: Any, params: Params, losses: Any, domain: Domain) -> Rounds:
+        if overrides(self, GradientDescent, "update"):
+            return super().update_many(state, params, losses, domain)
         return unprojected_rounds(*self._unprojected(state, params, losses), domain)
 
     def _unprojected(self, state: GradientDescentState, params: Params, losses: Any) -> tuple[Array, Any]:
@@ -128,11 +130,10 @@ def _plain_step(gradient: Params, learner: Optax, state: Any, params: Params) ->
     return cast((params + change, state), params.dtype)
 
 
-_step = jax.custom_jvp(_plain_step)
+_step = WithDerivative(_plain_step)
 
 
 @_step.defjvp
-@precise
 def _step_rule(primals: Any, tangents: Any) -> Any:
     # Adam and its kin take the root of a sum of squared gradients, whose derivative at zero is infinite.
     # Taking the derivative just beside zero makes it finite and leaves the values alone.

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from .._arrays import as_callable
 from .._lanes import rarely
-from .._linalg import identity_like, symmetric_power
+from .._linalg import identity_like, symmetric_root
 from ..domains._metrics import Diagonal, Factor, Factored, Metric, add_diagonal, add_rows, check_dense, factor
 
 Vector = Float[Array, " d"]
@@ -97,7 +97,7 @@ class _AdaGrad(_FromSum):
     """N = (I + G)^(1/2)."""
 
     def norm_of(self, G: Float[Array, "d d"], rounds: Array) -> Metric:
-        return Factored(symmetric_power(identity_like(G) + G, -0.25, 1.0))
+        return Factored(symmetric_root(identity_like(G) + G, -4, 1.0))
 
 
 class QuadraticNorms(_FromSum):

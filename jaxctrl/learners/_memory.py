@@ -10,14 +10,16 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_array, as_count, as_key, as_positive, cast, expect, norm
-from .._compiled import compiled
+from .._compiled import compiled, precise
 from .._costs import Cost, Quadratic, check_cost
+from .._primitives import in_float64
+from .._stages import Stage
 from .._status import Fault, Status, fault_if
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import check_dense
 from ._first_order import as_learner
 from ._learner import AffineLoss, Learner, Params
-from ._offline import expand_losses, minimise
+from ._offline import Expansion, Objective, expand_losses, minimise
 
 _MAX_ENTRIES = 2**29
 
@@ -48,6 +50,7 @@ class AffineMemory(eqx.Module):
         cost.check(v.shape[1], len(v))
         self.response, self.contexts, self.offsets, self.cost = cast((G, Y, v, cost), Y.dtype)
 
+    @precise
     def respond(self, inputs: Float[Array, "steps k n"]) -> Float[Array, "steps p n"]:
         """The inputs convolved with the response."""
         padding = [(len(self.response) - 1, 0)]
@@ -93,6 +96,25 @@ def play(
     return run
 
 
+class _UnaryCost(Objective):
+    losses: AffineLoss
+    domain: Domain
+    like: Params
+    strongly_convex: bool = eqx.field(static=True)
+    single: bool = eqx.field(static=True)
+
+    @property
+    def count(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return len(self.losses.offset)
+
+    @property
+    def stages(self) -> Stage:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.losses.cost
+
+    def expand(self, z: Float[Array, " d"], softness: Float[Array, ""]) -> Expansion:
+        return expand_losses(self.losses, jnp.ones(self.count, z.dtype), z, softness)
+
+
 @compiled
 def _play(learner: Learner, problem: AffineMemory, seen: AffineMemory, domain: Domain) -> MemoryRun:
     start, steps = domain.nearest(jnp.zeros_like(problem.contexts[0, 0])).point, len(problem.offsets)
@@ -103,11 +125,11 @@ def _play(learner: Learner, problem: AffineMemory, seen: AffineMemory, domain: D
 
     iterates, faults = lax.scan(step, (start, learner.init(start)), seen.unary_losses())[1]
     losses, flat = problem.unary_losses(), iterates.reshape(steps, -1)
-    # At a minimum, the minimiser's own change has no first-order effect on the total.
-    fixed, fixed_domain = lax.stop_gradient((losses, domain))
-    total = lambda z: expand_losses(fixed, jnp.ones(steps, z.dtype), z, True)
-    best, gap, _ = minimise(total, fixed_domain, start, problem.cost.strongly_convex)
+    objective = _UnaryCost(losses, domain, start, problem.cost.strongly_convex, start.dtype == jnp.float32)
+    solution = in_float64(minimise, start.dtype, objective)
+    best = solution.params
     least = jax.vmap(lambda loss: loss(best))(losses)
+    gap = solution.gap_of(lax.stop_gradient(least.sum()))
     unary = jax.vmap(AffineLoss.__call__)(losses, iterates)
     inputs = problem.contexts.reshape(*problem.contexts.shape[:2], -1) @ flat[:, :, None]
     real = jax.vmap(lambda cost, v: cost(v))(losses.cost, problem.offsets + problem.respond(inputs)[..., 0])

@@ -1,119 +1,240 @@
 """The best fixed point for a sum of affine losses, with a certified gap."""
 
-from collections.abc import Callable
+import abc
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import divide, norm, select
+from .._compiled import compiled
 from .._linalg import transposed
-from .._stages import QuadraticStage
+from .._primitives import WithDerivative
+from .._stages import HuberStage, QuadraticStage, Stage, weigh
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import Factored, factor
 from ._learner import AffineLoss, Params
 
+Vector = Float[Array, " d"]
 Matrix = Float[Array, "d d"]
+Scalar = Float[Array, ""]
+
+# Float32 signals carry round-off, which a solver in float64 would cancel with huge parameters that then fail in
+# float32. Each parameter is charged as if its signal had this much noise, in power.
+FLOAT32_NOISE = 1e-11
+
+_MOST_ROUNDS = 200
+_KINKED_GAP = 1e-5  # The share of the cost at which the search for a cost with kinks stops.
+_SHARPENING = 5.0
 
 
 class Expansion(NamedTuple):
-    """The total loss near a point. `bound` is sum H'WH, which is the Hessian if the cost is quadratic."""
+    """The total loss near a point, with any kinks smoothed. The true loss is `value` + `excess`.
 
-    value: Float[Array, ""]
-    gradient: Float[Array, " d"]
-    bound: Matrix | None
+    `bound` is sum H'WH, where W is the stage's `root_at` squared. For a quadratic cost it is the Hessian too.
+    """
+
+    value: Scalar
+    excess: Scalar
+    gradient: Vector
+    bound: Matrix
     hessian: Matrix | None
 
 
+class Objective(eqx.Module):
+    """A sum of `count` affine losses over `domain`. `single` says that their data were rounded to float32."""
+
+    single: eqx.AbstractVar[bool]
+    domain: eqx.AbstractVar[Domain]
+    like: eqx.AbstractVar[Params]
+    count: eqx.AbstractVar[Int[Array, ""] | int]
+    stages: eqx.AbstractVar[Stage]
+    strongly_convex: eqx.AbstractVar[bool]
+
+    @abc.abstractmethod
+    def expand(self, z: Vector, softness: Scalar) -> Expansion:
+        """One pass over the losses, each `smoothed` by `softness`."""
+
+
+class Solution(NamedTuple):
+    """`params` cost `cost`, and no member of the domain costs less by more than `gap`."""
+
+    params: Params
+    cost: Scalar
+    gap: Scalar
+    softness: Scalar
+    ridge: Vector
+
+    def gap_of(self, total: Scalar) -> Scalar:
+        """The gap of a total that was measured by playing `params`, and so has round-off of its own."""
+        return self.gap + abs(total - self.cost) + float(jnp.finfo(total.dtype).eps) * abs(self.cost)
+
+
 def expand_losses(
-    losses: AffineLoss, counted: Float[Array, " n"], z: Float[Array, " d"], curvature: bool, skipped: int = 0
+    losses: AffineLoss, counted: Float[Array, " n"], z: Vector, softness: Scalar, skipped: int = 0
 ) -> Expansion:
     """The sum of a stack of losses, each counted once or not at all. `bound` lacks its first `skipped` rows."""
-    costs, v, H = losses.cost, losses.offset + losses.matrix @ z, counted[:, None, None] * losses.matrix
-    values, slopes = jax.vmap(lambda cost, v: jax.value_and_grad(cost)(v))(costs, v)
-    gram = lambda left, right: transposed(left.reshape(-1, left.shape[-1])) @ right.reshape(-1, len(z))
-    bound = hessian = None
-    if curvature:
-        rows = jax.vmap(AffineLoss.whitened)(AffineLoss(costs, v, H))
-        bound = gram(rows[..., skipped:], rows)
-        if not isinstance(costs, QuadraticStage):
-            hessian = gram(H, jax.vmap(lambda cost, v: jax.hessian(cost)(v))(costs, v) @ H)
-    return Expansion(counted @ values, slopes.ravel() @ H.reshape(-1, len(z)), bound, hessian)
+    v = losses.offset + losses.matrix @ z
+    H = counted[:, None, None] * losses.matrix
+    stages = jax.vmap(lambda stage: stage.smoothed(softness))(losses.cost)
+    values, slopes = jax.vmap(lambda stage, v: jax.value_and_grad(stage)(v))(stages, v)
+    excess = jax.vmap(lambda stage, v: stage(v))(losses.cost, v) - values
+
+    def gram(left: Array, right: Array) -> Array:
+        return transposed(left.reshape(-1, left.shape[-1])) @ right.reshape(-1, len(z))
+
+    rows = jax.vmap(lambda stage, v, H: weigh(stage.root_at(v), H))(stages, v, H)
+    hessian = None
+    if not isinstance(stages, QuadraticStage):
+        hessian = gram(H, jax.vmap(lambda stage, v: jax.hessian(stage)(v))(stages, v) @ H)
+    gradient = slopes.ravel() @ H.reshape(-1, len(z))
+    return Expansion(counted @ values, counted @ excess, gradient, gram(rows[..., skipped:], rows), hessian)
 
 
-class _Search(NamedTuple):
-    z: Float[Array, " d"]
+class _Point(NamedTuple):
+    z: Vector
     at: Expansion
-    gap: Float[Array, ""]
-    damping: Float[Array, ""]
-    multiplier: Float[Array, " d"]
+    merit: Scalar  # What the search lowers: the smoothed loss and the ridge's charge.
+    gap: Scalar  # How much lower the merit can be.
+
+
+class _Progress(NamedTuple):
+    point: _Point
+    softness: Scalar
+    damping: Scalar
+    multiplier: Vector
     misses: Int[Array, ""]
     rounds: Int[Array, ""]
 
 
-def minimise(
-    total: Callable[[Float[Array, " d"]], Expansion], domain: Domain, like: Params, strongly_convex: bool
-) -> tuple[Params, Float[Array, ""], Factored]:
-    """Damped Newton steps, each a projection in the Hessian's metric. Returns the minimiser, a bound on
-    how much lower the minimum can be, and the undamped metric."""
-    shape, dtype = like.shape, like.dtype
-    eps, free = float(jnp.finfo(dtype).eps), isinstance(domain, Unconstrained)
-    start = domain.nearest(jnp.zeros(shape, dtype)).point.ravel()
-    first = total(start)
-    bound: Any = first.bound
-    quadratic = first.hessian is None
+class _Search:
+    """Damped Newton steps, each a projection in the Hessian's metric. Kinks are smoothed less and less."""
 
-    # Along a direction that no signal excites, the ridge picks a small filter.
-    scales = jnp.where(jnp.diag(bound) > 0, jnp.diag(bound), 1)
-    least = 64 * eps if dtype == jnp.float64 else 8 * eps
-    inverse_bound = factor(bound + least * jnp.diag(scales))
-    if not free:
-        size = jnp.trace(bound) + divide(norm(first.gradient), domain.diameter(shape).astype(dtype))
-        scales, least = jnp.full_like(scales, jnp.where(size > 0, size, 1)), max(1e-12, eps)
+    def __init__(self, objective: Objective, start: Vector, softness: Scalar) -> None:
+        self.objective = objective
+        self.start = start
+        self.first = objective.expand(start, softness)
+        self.quadratic = self.first.hessian is None
+        self.kinked = isinstance(objective.stages, HuberStage)
+        self.free = isinstance(objective.domain, Unconstrained)
+        self.eps = float(jnp.finfo(start.dtype).eps)
 
-    def metric(at: Expansion, damping: Array | float) -> Factored:
-        if at.hessian is None:
-            return factor(bound + damping * jnp.diag(scales))
-        return factor(
-            at.hessian + damping * bound + jnp.maximum(1e-3 * jnp.minimum(damping, 1), least) * jnp.diag(scales)
-        )
+        bound = self.first.bound
+        powers = jnp.where(jnp.diag(bound) > 0, jnp.diag(bound), 1)
+        # Below this, the sums cannot tell a direction from one that no signal excites.
+        self.least_damping = (64 if start.dtype == jnp.float64 else 8) * self.eps
+        self.ridge = lax.stop_gradient(FLOAT32_NOISE * objective.single * powers)
+        self.exact_metric = factor(bound + jnp.diag(self.least_damping * powers))
+        self.merit_metric = self.exact_metric
+        if objective.single:
+            self.merit_metric = factor(bound + jnp.diag(self.least_damping * powers + self.ridge))
+        self.scales = powers
+        if not self.free:  # A projection is easier in a metric that is damped alike in all directions.
+            diameter = objective.domain.diameter(objective.like.shape).astype(start.dtype)
+            size = jnp.trace(bound) + divide(norm(self.first.gradient), diameter)
+            self.scales = jnp.full_like(powers, jnp.where(size > 0, size, 1))
+            self.least_damping = max(1e-12, self.eps)
 
-    def expand(z: Array) -> Expansion:
-        if not quadratic:
-            return total(z)._replace(bound=None)
-        gradient = first.gradient + bound @ (z - start)
-        return Expansion(first.value + (first.gradient + gradient) @ (z - start) / 2, gradient, None, None)
+    def expand(self, z: Vector, softness: Scalar) -> Expansion:
+        if not self.quadratic:
+            return self.objective.expand(z, softness)
+        first, move = self.first, z - self.start
+        gradient = first.gradient + first.bound @ move
+        return first._replace(value=first.value + (first.gradient + gradient) @ move / 2, gradient=gradient)
 
-    def gap_of(z: Array, at: Expansion) -> Array:
-        gap = at.gradient @ z + domain.support(-at.gradient.reshape(shape))
-        if strongly_convex:
-            gap = jnp.minimum(gap, jnp.sum(inverse_bound.whiten(at.gradient) ** 2) / 2)
+    def gap(self, z: Vector, gradient: Vector, metric: Factored) -> Scalar:
+        """The smaller of the bounds from the domain's extent and from strong convexity."""
+        gap = gradient @ z + self.objective.domain.support(-gradient.reshape(self.objective.like.shape))
+        if self.objective.strongly_convex:
+            gap = jnp.minimum(gap, jnp.sum(metric.whiten(gradient) ** 2) / 2)
         return jnp.maximum(gap, 0)
 
-    def step(last: _Search) -> _Search:
-        local = metric(last.at, last.damping)
-        point, report = domain.nearest((last.z - local.solve(last.at.gradient)).reshape(shape), local, last.multiplier)
-        z = point.ravel()
-        at = expand(z)
-        gap, noise = gap_of(z, at), 16 * eps * abs(first.value)
-        better = (at.value < last.at.value - noise) | ((at.value <= last.at.value + noise) & (gap < last.gap))
-        kept = select(better, (z, at, gap), (last.z, last.at, last.gap))
-        damping = jnp.maximum(last.damping * jnp.where(better, 0.1, 10).astype(dtype), least)
-        return _Search(*kept, damping, report.multiplier, jnp.where(better, 0, last.misses + 1), last.rounds + 1)
+    def point(self, z: Vector, at: Expansion) -> _Point:
+        gap = self.gap(z, at.gradient + self.ridge * z, self.merit_metric)
+        return _Point(z, at, at.value + self.ridge @ z**2 / 2, gap)
 
-    def unfinished(last: _Search) -> Array:
-        close = last.gap <= (1e-11 if dtype == jnp.float64 else 1e-7) * abs(last.at.value)
-        return ~close & jnp.isfinite(last.gap) & (last.misses < (3 if quadratic else 12)) & (last.rounds < 80)
+    def metric(self, at: Expansion, damping: Scalar | float, ridge: Vector) -> Factored:
+        if at.hessian is None:
+            return factor(at.bound + jnp.diag(damping * self.scales + ridge))
+        # Far from the minimum, the Hessian may vanish along the very direction to take.
+        isotropic = jnp.maximum(1e-6 * jnp.minimum(damping, 1), self.least_damping)
+        return factor(at.hessian + damping * at.bound + jnp.diag(isotropic * self.scales + ridge))
 
-    damping = jnp.asarray(1.0 if not quadratic else least if free else 1e-3, dtype)
-    origin = first._replace(bound=None)
-    begin = _Search(start, origin, gap_of(start, origin), damping, 0 * start, jnp.int32(0), jnp.int32(0))
-    if quadratic:  # Where the unconstrained minimiser is allowed, it is usually the answer already.
-        z = start - inverse_bound.solve(first.gradient)
-        at = expand(z)
-        allowed = ~domain.may_exclude(z.reshape(shape)) & (at.value < first.value)
-        begin = select(allowed, begin._replace(z=z, at=at, gap=gap_of(z, at)), begin)
-    end = lax.while_loop(unfinished, step, begin)
-    return end.z.reshape(shape), end.gap, metric(end.at, least)
+    def newton_step(self, point: _Point, metric: Factored, ridge: Vector, hint: Vector | None = None) -> Any:
+        target = point.z - metric.solve(point.at.gradient + ridge * point.z)
+        return self.objective.domain.nearest(target.reshape(self.objective.like.shape), metric, hint)
+
+    def begin(self, softness: Scalar) -> _Progress:
+        point = self.point(self.start, self.first)
+        if self.quadratic:  # Where the unconstrained minimiser is allowed, it is usually the answer already.
+            z = self.start - self.merit_metric.solve(self.first.gradient + self.ridge * self.start)
+            minimiser = self.point(z, self.expand(z, softness))
+            allowed = ~self.objective.domain.may_exclude(z.reshape(self.objective.like.shape))
+            point = select(allowed & (minimiser.merit < point.merit), minimiser, point)
+        damping = 1.0 if not self.quadratic else self.least_damping if self.free else 1e-3
+        zero = jnp.int32(0)
+        return _Progress(point, softness, jnp.asarray(damping, softness.dtype), 0 * self.start, zero, zero)
+
+    def step(self, last: _Progress) -> _Progress:
+        old = last.point
+        # Once the smoothing is the larger error, lessen it. Merits then do not compare.
+        sharpening = self.kinked & (old.at.excess > _KINKED_GAP * old.at.value) & self.is_near(last, old.at.excess)
+        softness = jnp.where(sharpening, last.softness / _SHARPENING, last.softness)
+        metric = self.metric(old.at, last.damping, self.ridge)
+        params, report = self.newton_step(old, metric, self.ridge, last.multiplier)
+        z = jnp.where(sharpening, old.z, params.ravel())
+        new = self.point(z, self.expand(z, softness))
+
+        noise = 16 * self.eps * abs(self.first.value)
+        better = (new.merit < old.merit - noise) | ((new.merit <= old.merit + noise) & (new.gap < old.gap))
+        damping = jnp.maximum(last.damping * jnp.where(better, 0.1, 10).astype(z.dtype), self.least_damping)
+        damping = jnp.where(sharpening, 0.1, damping)
+        accepted = better | sharpening
+        misses = jnp.where(accepted, 0, last.misses + 1)
+        return _Progress(select(accepted, new, old), softness, damping, report.multiplier, misses, last.rounds + 1)
+
+    def is_near(self, progress: _Progress, tolerance: Scalar) -> Bool[Array, ""]:
+        return (progress.point.gap <= tolerance) | (progress.misses >= (3 if self.quadratic else 12))
+
+    def unfinished(self, progress: _Progress) -> Bool[Array, ""]:
+        at = progress.point.at
+        tolerance = jnp.maximum((1e-11 if at.value.dtype == jnp.float64 else 1e-7) * abs(at.value), at.excess)
+        done = self.is_near(progress, tolerance) & (at.excess <= _KINKED_GAP * abs(at.value))
+        return ~done & jnp.isfinite(progress.point.gap) & (progress.rounds < _MOST_ROUNDS)
+
+
+@compiled
+def minimise(objective: Objective) -> Solution:
+    return _minimise(objective)
+
+
+@WithDerivative
+def _minimise(objective: Objective) -> Solution:
+    start = objective.domain.nearest(objective.like).point.ravel()
+    softness = jnp.zeros((), start.dtype)
+    if isinstance(objective.stages, HuberStage):
+        softness = 0.1 * objective.expand(start, softness).value / jnp.asarray(objective.count, start.dtype)
+    search = _Search(objective, start, softness)
+    end = lax.while_loop(search.unfinished, search.step, search.begin(softness))
+    z, at = end.point.z, end.point.at
+    gap = at.excess + search.gap(z, at.gradient, search.exact_metric)
+    return Solution(z.reshape(objective.like.shape), at.value + at.excess, gap, end.softness, search.ridge)
+
+
+@_minimise.defjvp
+def _implicit_rule(primals: tuple[Objective], tangents: tuple[Objective]) -> tuple[Solution, Solution]:
+    """The optimum is a fixed point of an exact projected Newton step, which forgets its starting error."""
+    solution = _minimise(*primals)
+    z, softness, ridge = solution.params.ravel(), solution.softness, solution.ridge
+    search = _Search(primals[0], z, softness)
+    metric = search.metric(search.first, search.least_damping, ridge)
+
+    def newton_step(objective: Objective) -> Params:
+        target = z - metric.solve(objective.expand(z, softness).gradient + ridge * z)
+        return objective.domain.nearest(target.reshape(solution.params.shape), metric).point
+
+    still = jax.tree.map(jnp.zeros_like, solution)
+    return solution, still._replace(params=jax.jvp(newton_step, primals, tangents)[1])

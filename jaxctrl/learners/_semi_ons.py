@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._arrays import Values, as_optional_positive, as_positive, cast, divide, known, safe_sqrt
+from .._arrays import Values, as_optional_positive, as_positive, cast, divide, known, overrides, safe_sqrt
 from .._compiled import on_cpu
 from .._lanes import when_batched
 from .._linalg import transposed
@@ -88,6 +88,8 @@ class SemiONS(Learner):
         return projection.point, new._replace(multiplier=projection.report.multiplier), info_of(projection)
 
     def update_many(self, state: SemiONSState, params: Params, losses: AffineLoss, domain: Domain) -> Rounds:
+        if overrides(self, SemiONS, "update"):
+            return super().update_many(state, params, losses, domain)
         path, state, interrupted = self._unprojected(state, params, losses, domain)
         return unprojected_rounds(path, state, domain, interrupted)
 

@@ -12,7 +12,8 @@ import scipy.optimize
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_count, as_numpy, expect, known
-from .._compiled import compiled, in_float64
+from .._compiled import compiled
+from .._primitives import in_float64
 from ._design import check_stabilises, loop_radius
 from ._linear_controller import LinearController, disturbance_response, input_response
 from ._plant import LinearSystem
@@ -30,7 +31,7 @@ def markov_parameters(plant: LinearSystem, nominal: LinearController, horizon: i
     check_stabilises(plant, nominal)
     most = _MAX_ENTRIES // (plant.du * (plant.dy + plant.du))
     if horizon is None:
-        radius = max(float(np.asarray(in_float64(loop_radius, np.float64, plant, nominal))), 0.1)
+        radius = max(loop_radius(plant, nominal), 0.1)
         horizon = plant.dx + len(nominal.A) + math.ceil(math.log(1e-12) / math.log(radius))
     return np.asarray(in_float64(_markov, np.float64, plant, nominal, as_count(horizon, "horizon", most=most)))
 

@@ -2,20 +2,23 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import block_diag
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from .._arrays import Values, as_positive, expect, is_traced, known, norm
-from .._compiled import compiled, in_float64
+from .._compiled import compiled
 from .._costs import Cost, as_weight, check_cost, expand_weight
-from .._linalg import Square, eigenvalues, identity_like, inverse, spectral_radius
+from .._linalg import Square, eigenvalues, identity_like, inverse
+from .._primitives import in_float64
 from .._stages import QuadraticStage, dense
 from ._linear_controller import LinearController, disturbance_response, static_feedback
 from ._plant import LinearSystem
 from ._riccati import optimal_gain, stabilising_solution
+from ._rounding import lost_in
 
 _NO_REGULATOR = (
     "plant and cost admit no stabilising controller: (A, B) is not stabilisable, or the cost does not see a "
@@ -36,14 +39,15 @@ def lqg(plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: 
     """
     check_design(plant, cost)
     covariances = as_weight(process_cov, "process_cov"), as_weight(sensor_cov, "sensor_cov")
-    F, filter_gain, (A, B, C, D, Cw) = in_float64(_lqg, plant.dtype, plant, cost, *covariances)
+    F, filter_gain, (A, B, C, D, Cw), round_off = in_float64(_lqg, plant.dtype, plant, cost, *covariances, plant.dtype)
     _solved(F, _NO_REGULATOR)
     _solved(
         filter_gain,
         "plant has no stable Kalman filter: (A, C) is not detectable, so no controller stabilises it, or "
         "process_cov misses a mode on the unit circle, or both covariances leave an output without noise",
     )
-    return LinearController(A, B, C, D, Bu=plant.B, Cw=Cw)
+    controller = LinearController(A, B, C, D, Bu=plant.B, Cw=Cw)
+    return eqx.tree_at(lambda controller: controller.round_off, controller, round_off)
 
 
 def h_infinity(plant: LinearSystem, cost: Cost, gamma: Values | None = None) -> LinearController:
@@ -66,18 +70,30 @@ def check_design(plant: Any, cost: Any) -> None:
 def check_stabilises(plant: LinearSystem, nominal: LinearController, name: str = "nominal") -> None:
     expect(nominal, LinearController, name, "a linear controller, such as static_feedback(K) or lqg(...)")
     nominal.check(plant.dy, plant.du, 0)
-    if not is_traced(plant, nominal):
-        radius = float(in_float64(loop_radius, plant.dtype, plant, nominal))
-        if not radius < 1:
-            raise ValueError(
-                f"the {name} controller does not stabilise the plant: the closed loop is unstable, with spectral "
-                f"radius {radius:.6g}. The sign is u = +Ky; with nominal=None, an LQG controller is used"
-            )
+    if not nominal.is_linear:
+        raise ValueError(f"{name} must be a linear controller, but its class overrides how it steps")
+    if is_traced(plant, nominal) or (radius := loop_radius(plant, nominal)) < 1:
+        return
+    if loop_radius(plant, nominal, unrounded=True) < 1:
+        raise ValueError(
+            f"the plant under the {name} controller needs float64: rounding their matrices makes a stable loop "
+            'unstable. Call jax.config.update("jax_enable_x64", True) before building them'
+        )
+    raise ValueError(
+        f"the {name} controller does not stabilise the plant: the closed loop is unstable, with spectral "
+        f"radius {radius:.6g}. The sign is u = +Ky; with nominal=None, an LQG controller is used"
+    )
+
+
+def loop_radius(plant: LinearSystem, nominal: LinearController, *, unrounded: bool = False) -> float:
+    """The closed loop's spectral radius. Powers of a companion matrix would lose it, even in float64."""
+    loop = np.asarray(in_float64(_loop_matrix, np.float64, plant, nominal, unrounded))
+    return float(abs(np.linalg.eigvals(loop)).max()) + 1e-9  # Covers the estimate's own error.
 
 
 @compiled
-def loop_radius(plant: LinearSystem, nominal: LinearController) -> Float[Array, ""]:
-    return spectral_radius(disturbance_response(plant, nominal).A) + 1e-9  # Covers the estimate's own error.
+def _loop_matrix(plant: LinearSystem, nominal: LinearController, unrounded: bool) -> Square:
+    return disturbance_response(*((plant.unrounded(), nominal.unrounded()) if unrounded else (plant, nominal))).A
 
 
 def _check_observed(plant: LinearSystem, cost: Cost, name: str) -> None:
@@ -115,7 +131,7 @@ def _lqr(plant: LinearSystem, cost: Cost) -> Array:
 
 
 @compiled
-def _lqg(plant: LinearSystem, cost: Cost, process_cov: Array, sensor_cov: Array) -> Any:
+def _lqg(plant: LinearSystem, cost: Cost, process_cov: Array, sensor_cov: Array, dtype: jnp.dtype) -> Any:
     A, B, C = plant.A, plant.B, plant.C
     F = _regulator(A, B, *design_weights(plant, cost))[1]
     process = dense(expand_weight(process_cov, plant.dx, "process_cov"))
@@ -123,7 +139,8 @@ def _lqg(plant: LinearSystem, cost: Cost, process_cov: Array, sensor_cov: Array)
     P = _regulator(A.T, C.T, process, sensor)[0]
     filter_gain = P @ C.T @ inverse(C @ P @ C.T + sensor)
     corrected, loop = identity_like(A) - filter_gain @ C, A + B @ F
-    return F, filter_gain, (loop @ corrected, loop @ filter_gain, F @ corrected, F @ filter_gain, -C)
+    matrices = loop @ corrected, loop @ filter_gain, F @ corrected, F @ filter_gain
+    return F, filter_gain, (*matrices, -C), lost_in(dtype, (*matrices, B))
 
 
 @compiled

@@ -6,7 +6,8 @@ import scipy.signal
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_array, as_count, as_record
-from .._compiled import compiled, in_float64
+from .._compiled import compiled
+from .._primitives import in_float64
 from ._estimation import fit_loop
 from ._linear_controller import static_feedback
 from ._plant import MAX_STATES, LinearSystem

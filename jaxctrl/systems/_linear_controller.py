@@ -2,18 +2,21 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_array, as_matrix, cast
-from .._controller import CompiledController, Leap, Shortcut
+from .._arrays import Values, as_array, as_matrix, cast, overrides
+from .._compiled import precise
+from .._controller import STEP_METHODS, CompiledController, Leap, Shortcut
 from .._costs import Schedule
 from .._signals import PAGE
 from .._status import StepInfo
 from ._plant import LinearSystem
 from ._response import Lifted, StateSpace
+from ._rounding import RoundOff, restored, round_off_of
 
 
 class LinearState(NamedTuple):
@@ -33,6 +36,7 @@ class LinearController(CompiledController):
     D: Float[Array, "du dy"]
     Bu: Float[Array, "ds du"]
     Cw: Float[Array, "dy ds"]
+    round_off: RoundOff | None = eqx.field(default=None, kw_only=True, repr=False)
 
     def __init__(
         self,
@@ -57,6 +61,7 @@ class LinearController(CompiledController):
 
         self.A, self.B, self.C = block(A, "A", ds, ds), block(B, "B", ds, dy), block(C, "C", du, ds)
         self.Bu, self.Cw = block(Bu, "Bu", ds, du), block(Cw, "Cw", dy, ds)
+        self.round_off = round_off_of((A, B, C, D, Bu), _dynamics(self))
 
     @property
     def signature(self) -> tuple[int, int, Any]:
@@ -65,12 +70,15 @@ class LinearController(CompiledController):
     def init(self, key: Array | None = None) -> LinearState:
         return LinearState(jnp.zeros(len(self.A), self.D.dtype), jnp.zeros(self.D.shape[1], self.D.dtype))
 
+    @precise
     def feedback(self, s: Array, y: Array) -> Float[Array, " du"]:
         return self.C @ s + self.D @ y
 
+    @precise
     def omega(self, s: Array, y: Array) -> Float[Array, " dy"]:
         return self.Cw @ s + y
 
+    @precise
     def advance(self, s: Array, y: Array, extra: Array) -> Float[Array, " ds"]:
         return self.A @ s + self.B @ y + self.Bu @ extra
 
@@ -80,22 +88,43 @@ class LinearController(CompiledController):
     def _update(self, state: LinearState, u: Array, cost: Schedule) -> tuple[LinearState, StepInfo]:
         return state._replace(s=self.advance(*state, u - self.feedback(*state))), StepInfo.quiet()
 
-    def shortcut(self, plant: Any) -> Shortcut | None:
-        if not isinstance(plant, LinearSystem):
-            return None
+    @property
+    def is_linear(self) -> bool:
+        """Whether the matrices tell all, which they do not for a subclass with steps of its own."""
+        return not overrides(self, LinearController, *STEP_METHODS, "feedback", "omega", "advance")
+
+    def unrounded(self) -> "LinearController":
+        """The controller as it was given. Cast it to float64 first."""
+        return eqx.tree_at(_dynamics, self, restored(_dynamics(self), self.round_off))
+
+    def linear_part(self) -> "LinearController | None":
+        return self if self.is_linear else None
+
+    def linear_state(self, state: LinearState) -> Float[Array, " ds"]:
+        return state.s
+
+    def shortcut_model(self, plant: LinearSystem) -> LinearSystem | None:
+        return plant if self.is_linear else None
+
+    def shortcut(self, plant: LinearSystem) -> Shortcut:
         lifted = Lifted.within(disturbance_response(plant, self).part(slice(plant.dy + plant.du)), PAGE)
 
         def leap(state: LinearState, x: Array, w: Array, e: Array, times: Array, cost: Schedule) -> Leap:
             joint, v = lifted(jnp.concatenate([x, state.s]), jnp.concatenate([w, e], 1))
             state = LinearState(joint[len(x) :], v[-1, : plant.dy])
-            return Leap(state, joint[: len(x)], v, StepInfo.quiet(PAGE), jnp.bool_(True))
+            extra = jnp.zeros((PAGE, plant.du), v.dtype)
+            return Leap(state, joint[: len(x)], v, extra, StepInfo.quiet(PAGE), jnp.bool_(True))
 
         return leap
 
 
+def _dynamics(controller: LinearController) -> list[Array]:
+    return [controller.A, controller.B, controller.C, controller.D, controller.Bu]
+
+
 def static_feedback(K: Values) -> LinearController:
     """u = +Ky, with K of shape (inputs, outputs). python-control's gains have the opposite sign."""
-    K = as_matrix(K, "K")
+    as_matrix(K, "K")
     return LinearController(np.zeros((0, 0)), None, None, K)
 
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import equinox as eqx
 import jax
@@ -11,8 +11,23 @@ import numpy as np
 from jax.scipy.linalg import expm
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_array, as_callable, as_count, as_matrix, as_numpy, as_positive, as_vector, cast, known
-from .._compiled import compiled, in_float64
+from .._arrays import (
+    Values,
+    as_array,
+    as_callable,
+    as_count,
+    as_matrix,
+    as_numpy,
+    as_positive,
+    as_vector,
+    cast,
+    is_traced,
+    overrides,
+)
+from .._compiled import compiled, precise
+from .._linalg import balancing_units
+from .._primitives import float64_now, in_float64
+from ._rounding import RoundOff, lost_in, restored, round_off_of
 
 MAX_STATES = 2048
 
@@ -49,8 +64,10 @@ class LinearSystem(Plant):
     B: Float[Array, "dx du"]
     C: Float[Array, "dy dx"]
     x0: State
+    round_off: RoundOff | None = eqx.field(default=None, kw_only=True, repr=False)
 
     def __init__(self, A: Values, B: Values, C: Values | None = None, *, x0: Values | None = None) -> None:
+        given = A, B, C
         A, B = as_matrix(A, "A"), as_matrix(B, "B", vector="column")
         dx = as_count(len(A), "the number of states in A", most=MAX_STATES)
         if A.shape != (dx, dx):
@@ -63,17 +80,26 @@ class LinearSystem(Plant):
         dtype = max(A.dtype, B.dtype, C.dtype, key=lambda dtype: dtype.itemsize)
         x0 = as_array(as_vector(np.zeros(dx) if x0 is None else x0, dx, "x0", dtype), "x0")
         self.A, self.B, self.C, self.x0 = cast((A, B, C, x0), dtype)
+        self.round_off = round_off_of(given, (self.A, self.B, self.C))
 
     @classmethod
     def from_continuous(
         cls, A: Values, B: Values, C: Values | None = None, *, dt: Values, x0: Values | None = None
     ) -> "LinearSystem":
         """Sample dx/dt = Ax + Bu, holding each input for `dt`."""
-        rates = cls(A, B, C, x0=x0)
-        A, B = in_float64(_hold, rates.dtype, rates.A, rates.B, as_positive(dt, "dt"))
-        if (sampled := known(A)) is not None and not np.isfinite(sampled).all():
+        period = as_positive(dt, "dt")
+        if is_traced(A, B, C, dt, x0):
+            rates = LinearSystem(A, B, C, x0=x0)
+            A, B, round_off = in_float64(_hold, rates.dtype, rates, period, rates.dtype)
+            return eqx.tree_at(lambda plant: plant.round_off, cls(A, B, rates.C, x0=rates.x0), round_off)
+        # The rates of a fast filter can overflow float32, and would lose digits that the sampled plant keeps.
+        with float64_now():
+            rates = LinearSystem(A, B, C, x0=x0)
+        held = in_float64(_hold, np.float64, rates, as_numpy(dt, "dt"), rates.dtype)
+        A, B = (np.asarray(matrix, rates.dtype) for matrix in held[:2])
+        if not np.isfinite(A).all():
             raise ValueError(f"dt = {dt} is too long for this A: the sampled matrix overflows")
-        return cls(A, B, rates.C, x0=rates.x0)
+        return cls(A, B, np.asarray(rates.C), x0=np.asarray(rates.x0))
 
     @classmethod
     def from_statespace(cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None) -> "LinearSystem":
@@ -87,6 +113,11 @@ class LinearSystem(Plant):
             raise ValueError(
                 "sys has direct feedthrough (D is not zero), but y must not depend on the same step's u: "
                 "subtract D @ u from the measurement, or delay the input by one step"
+            )
+        # In SciPy this means continuous, but python-control leaves it open.
+        if sys.dt is None and hasattr(sys, "isctime"):
+            raise ValueError(
+                "sys has no timebase (dt is None): build it with dt=0 if continuous, or its sample time"
             )
         if not sys.dt:
             if dt is None:
@@ -106,18 +137,35 @@ class LinearSystem(Plant):
     def du(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.B.shape[-1]
 
+    @precise
     def advance(self, x: State, u: Float[Array, " du"]) -> State:
         return self.A @ x + self.B @ u
 
+    @precise
     def observe(self, x: State) -> Float[Array, " dy"]:
         return self.C @ x
 
+    def unrounded(self) -> "LinearSystem":
+        """The plant as it was given. Cast it to float64 first."""
+        matrices = lambda plant: [plant.A, plant.B, plant.C]
+        return eqx.tree_at(matrices, self, restored(matrices(self), self.round_off))
+
+
+def is_linear(plant: Any) -> TypeGuard[LinearSystem]:
+    """Whether the matrices tell all, which they do not for a subclass with dynamics of its own."""
+    return isinstance(plant, LinearSystem) and not overrides(plant, LinearSystem, "advance", "observe")
+
 
 @compiled
-def _hold(A: Array, B: Array, dt: Array) -> tuple[Array, Array]:
-    dx, du = B.shape
-    sampled = expm(jnp.pad(jnp.concatenate([A, B], 1) * dt, ((0, du), (0, 0))), max_squarings=40)
-    return sampled[:dx, :dx], sampled[:dx, dx:]
+def _hold(rates: LinearSystem, dt: Array, dtype: jnp.dtype) -> tuple[Array, Array, RoundOff]:
+    """The sampled A and B, and what `dtype` will take from them."""
+    rates, dx = rates.unrounded(), rates.dx
+    joint = jnp.pad(jnp.concatenate([rates.A, rates.B], 1) * dt, ((0, rates.du), (0, 0)))
+    units = balancing_units(joint)
+    ratios = units[None] / units[:, None]
+    sampled = expm(joint * ratios, max_squarings=40) / ratios
+    A, B = sampled[:dx, :dx], sampled[:dx, dx:]
+    return A, B, lost_in(dtype, (A, B, rates.C))
 
 
 class NonlinearSystem(Plant):
@@ -164,9 +212,11 @@ class NonlinearSystem(Plant):
         )
         return cls(sampled, output, x0=x0, inputs=inputs)
 
+    @precise
     def advance(self, x: State, u: Float[Array, " du"]) -> State:
         return jnp.asarray(self.dynamics(x, u), x.dtype)
 
+    @precise
     def observe(self, x: State) -> Float[Array, " dy"]:
         return jnp.asarray(self.output(x), x.dtype).ravel()
 

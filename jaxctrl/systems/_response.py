@@ -160,5 +160,12 @@ class Lifted(eqx.Module):
 
     def each(self, states: Float[Array, "m c n"], signals: Float[Array, "steps c"]) -> tuple[Array, Array]:
         """The same with every signal fed to every input alone: states (m, c, n) and outputs (steps, q, m, c)."""
-        outputs = jnp.tensordot(self.observe, states, (2, 2)) + self.toeplitz @ signals
-        return states @ self.power.T + (self.reach @ signals).transpose(1, 2, 0), outputs
+
+        def piece(states: Array, signals: Array) -> tuple[Array, Array]:
+            outputs = jnp.tensordot(self.observe, states, (2, 2)) + self.toeplitz @ signals
+            return states @ self.power.T + (self.reach @ signals).transpose(1, 2, 0), outputs
+
+        if len(signals) == len(self.observe):
+            return piece(states, signals)
+        states, outputs = lax.scan(piece, states, signals.reshape(-1, len(self.observe), signals.shape[1]))
+        return states, outputs.reshape(len(signals), *outputs.shape[2:])

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_array, as_matrix, divide, known, norm, select
-from .._compiled import compiled, in_float64, precise
+from .._compiled import compiled, precise
 from .._costs import expand_weight
 from .._lanes import per_lane
 from .._linalg import (
@@ -22,6 +22,7 @@ from .._linalg import (
     spectral_radius,
     symmetric,
 )
+from .._primitives import WithDerivative, in_float64
 from .._stages import dense
 from ._plant import LinearSystem
 
@@ -112,14 +113,13 @@ def _solve(A: Square, B: Tall, Q: Square, R: Array, S: Tall) -> Square:
     return jnp.where(stable & (error <= eps**0.4 * (norm(A.T @ X @ A) + norm(X) + norm(start))), X, jnp.nan)
 
 
-@jax.custom_jvp
+@WithDerivative
 def stabilising_solution(A: Square, B: Tall, Q: Square, R: Array, S: Tall) -> Square:
     """`solve_dare` on full matrices, with no checks."""
     return per_lane(precise(_solve))(A, B, Q, R, S)
 
 
 @stabilising_solution.defjvp
-@precise
 def _implicit_rule(primals: Any, tangents: Any) -> tuple[Square, Square]:
     A, B, _, R, S = primals
     X = stabilising_solution(*primals)

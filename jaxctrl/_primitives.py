@@ -1,0 +1,203 @@
+"""Two calls that keep their meaning under JAX's transformations: one with a derivative rule, and one in float64."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from ._arrays import cast, is_traced
+from ._compiled import precise
+
+T = TypeVar("T")
+Flat = Callable[..., Sequence[Array]]  # From arrays to a list of arrays.
+
+
+class WithDerivative(Generic[T]):
+    """`jax.custom_jvp`, for derivatives of any order. The function must not close over traced values.
+
+    Reverse mode drops the rules inside a `scan`, so that a second derivative would be the implementation's, which
+    is wrong or impossible. It cannot see into this call.
+    """
+
+    def __init__(self, function: Callable[..., T], nondiff_argnums: Sequence[int] = ()) -> None:
+        self._function = jax.custom_jvp(precise(function), tuple(nondiff_argnums))
+
+    def defjvp(self, rule: Callable[..., tuple[T, T]]) -> None:
+        self._function.defjvp(precise(rule))
+
+    def __call__(self, *args: Any) -> T:
+        return _call_flat(_sealed, self._function, args)
+
+
+def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:
+    """Run a `compiled` function in float64 and round its result to `dtype`, under any transformation too.
+
+    Riccati equations and normal equations square the condition number, which float32 cannot afford on real
+    plants. A TPU has no float64: there the host does the work, and only a compiled program stays in float32.
+    """
+
+    def widened(*args: Any) -> T:
+        widest = jax.dtypes.canonicalize_dtype(jnp.float64)
+        return cast(function(*cast(args, widest)), dtype)
+
+    if not is_traced(args):
+        return _run_wide(widened, *args)
+    return widened(*args) if dtype == jnp.float64 else _call_flat(_wide, widened, args)
+
+
+@contextlib.contextmanager
+def float64_now() -> Iterator[None]:
+    """Compute at once, even while a program is being traced, with float64 on a device that has it."""
+    host = jax.default_device("cpu") if jax.default_backend() == "tpu" else contextlib.nullcontext()
+    with jax.core.eval_context(), jax.enable_x64(True), host:
+        yield
+
+
+def _call_flat(call: Callable[..., Sequence[Array]], function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    """`function(*args)`, by way of `call` on the traced leaves. The others keep their types and digits."""
+    traced, constant = eqx.partition(args, lambda leaf: isinstance(leaf, jax.core.Tracer))
+    operands, structure = jax.tree.flatten(traced)
+    result_structures = []
+
+    def flat(*operands: Array) -> list[Array]:
+        results, result_structure = jax.tree.flatten(function(*eqx.combine(structure.unflatten(operands), constant)))
+        result_structures.append(result_structure)
+        return results
+
+    results = call(flat, *operands)
+    return result_structures[0].unflatten(results)
+
+
+def _only(function: Flat, operands: Sequence[Any], positions: Sequence[int]) -> Flat:
+    """The function of the operands at these positions, with the others fixed."""
+
+    def partial(*chosen: Array) -> Sequence[Array]:
+        replaced = dict(zip(positions, chosen, strict=True))
+        return function(*(replaced.get(position, operand) for position, operand in enumerate(operands)))
+
+    return partial
+
+
+def _moving(tangents: Sequence[Any]) -> list[int]:
+    return [position for position, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+
+def _still(result: Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
+    return primitive
+
+
+# A sealed call runs its program as it is. Differentiating it opens it.
+
+_sealed_p = _primitive("jaxctrl_sealed")
+
+
+def _sealed(function: Flat, *operands: Array) -> Sequence[Array]:
+    return _sealed_p.bind(*operands, jaxpr=jax.make_jaxpr(function)(*operands))
+
+
+def _open(*operands: Array, jaxpr: Any) -> Sequence[Array]:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _sealed_batch(operands: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any) -> Any:
+    results = _sealed(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)), *operands)
+    return results, [0] * len(results)
+
+
+def _sealed_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
+    moving = _moving(tangents)
+    function = _only(jaxpr_as_fun(jaxpr), primals, moving)
+    results, changes = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+    pairs = zip(results, changes, strict=True)
+    return results, [change if eqx.is_inexact_array(result) else _still(result) for result, change in pairs]
+
+
+_sealed_p.def_impl(_open)
+mlir.register_lowering(_sealed_p, mlir.lower_fun(_open))
+batching.primitive_batchers[_sealed_p] = _sealed_batch
+ad.primitive_jvps[_sealed_p] = _sealed_jvp
+
+
+# A wide call takes and gives narrow arrays. Its batches and derivatives are wide calls too, since JAX would round
+# whatever float64 it met outside `enable_x64`.
+
+_wide_p = _primitive("jaxctrl_wide")
+
+
+def _wide(function: Flat, *operands: Array) -> Sequence[Array]:
+    with jax.enable_x64(True):
+        jaxpr = jax.make_jaxpr(function)(*operands)
+    return _wide_p.bind(*operands, function=function, jaxpr=jaxpr)
+
+
+def _run_wide(function: Callable[..., T], *args: Any) -> T:
+    with float64_now():
+        return function(*(jax.device_get(args) if jax.default_backend() == "tpu" else args))
+
+
+def _lower_wide(x64: bool, context: Any, *operands: Any, function: Flat, jaxpr: Any) -> Any:
+    # A program exported for several platforms passes the platform's number around, as a default integer.
+    integer = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64 if x64 else 32))
+    numbers = [stablehlo.convert(integer, number) for number in context.dim_var_values]
+    with jax.enable_x64(x64):
+        return mlir.lower_fun(function)(context.replace(dim_var_values=numbers), *operands)
+
+
+def _wide_batch(operands: Sequence[Array], axes: Sequence[int | None], *, function: Flat, jaxpr: Any) -> Any:
+    results = _wide(jax.vmap(function, tuple(axes)), *operands)
+    return results, [0] * len(results)
+
+
+def _wide_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, function: Flat, jaxpr: Any) -> Any:
+    moving, count = _moving(tangents), len(primals)
+
+    def push_forward(*operands: Array) -> list[Array]:
+        point, direction = operands[:count], operands[count:]
+        changes = jax.jvp(_only(function, point, moving), tuple(point[i] for i in moving), direction)[1]
+        return [change for change in changes if change.dtype != jax.dtypes.float0]
+
+    results = _wide_p.bind(*primals, function=function, jaxpr=jaxpr)
+    changes = iter(_wide(push_forward, *primals, *(tangents[i] for i in moving)))
+    return results, [next(changes) if eqx.is_inexact_array(result) else _still(result) for result in results]
+
+
+def _wide_transpose(cotangents: Sequence[Any], *operands: Any, function: Flat, jaxpr: Any) -> list[Array | None]:
+    linear = [position for position, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+    given = [position for position in range(len(operands)) if position not in linear]
+    shapes = [operands[position].aval for position in linear]
+    count = len(operands)
+
+    def pull_back(*values: Array) -> Sequence[Array]:
+        point = dict(zip(given, values, strict=False))
+        mapping = _only(function, [point.get(position) for position in range(count)], linear)
+        return jax.linear_transpose(mapping, *shapes)(list(values[len(given) :]))
+
+    pulled = _wide(pull_back, *(operands[i] for i in given), *map(ad.instantiate_zeros, cotangents))
+    by_position = dict(zip(linear, pulled, strict=True))
+    return [by_position.get(position) for position in range(count)]
+
+
+_wide_p.def_impl(lambda *operands, function, jaxpr: _run_wide(function, *operands))
+mlir.register_lowering(_wide_p, functools.partial(_lower_wide, True))
+mlir.register_lowering(_wide_p, functools.partial(_lower_wide, False), platform="tpu")
+batching.primitive_batchers[_wide_p] = _wide_batch
+ad.primitive_jvps[_wide_p] = _wide_jvp
+ad.primitive_transposes[_wide_p] = _wide_transpose

@@ -1,0 +1,214 @@
+"""Running a controller, or finding and running the best filters, on many seeds: in batches and in segments."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt32
+
+from .._compiled import compiled
+from .._primitives import in_float64
+from .._signals import PAGE, Replay
+from ..controllers._drc import DRC
+from ..evaluation._best_filter import FilterCost
+from ..evaluation._hindsight import without_limits
+from ..evaluation._loop import SUMMED, LoopState, advance, rested
+from ..evaluation._plan import Plan, route_of
+from ..evaluation._simulate import as_saved
+from ..evaluation._task import Task
+from ..learners._offline import Solution, minimise
+from ._batches import Arrays, Tick, across_lanes, batch_size_for, run_batches
+
+SEGMENT = 8192  # Steps per compiled call. Between calls the host reports progress and sums in float64.
+_LONGEST_SUM = 256  # The most steps that are summed before they reach the host.
+
+Seeds = UInt32[np.ndarray, " lanes"]
+Recording = tuple[Float[np.ndarray, "lanes steps dx"], Float[np.ndarray, "lanes steps dy"]]
+
+
+class _Own(NamedTuple):
+    """What differs by lane, besides the seed."""
+
+    params: Float[Array, "lanes *shape"] | None = None
+    recording: Recording | None = None
+
+
+class Outcome(NamedTuple):
+    """Arrays by seed: the rival's, and those of each class's best filter."""
+
+    rival: Arrays
+    best: list[Arrays]
+    seconds: float
+
+
+class Study:
+    def __init__(self, task: Task, steps: int, every: int, seeds: Seeds, batch_size: int | None, tick: Tick) -> None:
+        self.task = task
+        self.steps = steps
+        self.every = every
+        self.seeds = seeds
+        self.batch_size = batch_size
+        self.tick = tick
+        self.length = PAGE * math.ceil(steps / math.ceil(steps / SEGMENT) / PAGE)
+
+    def run(self, rival: Any, save: tuple[str, ...], families: Sequence[DRC]) -> Outcome:
+        """A rival, if any, and the best filters of some classes. Given both, those meet what the rival met."""
+        task, count = self.task, len(self.seeds)
+        recorded = rival is not None and len(families) > 0
+        players = [*families] if rival is None else [rival, *families]
+        lane_bytes, hot_bytes = np.max([_footprint(task, player, self.length) for player in players], 0)
+        lane_bytes += recorded * 6 * self.steps * (task.plant.dx + task.plant.dy) * task.plant.dtype.itemsize
+        size = batch_size_for(count, lane_bytes, hot_bytes, self.batch_size)
+        plan = None if rival is None else self._plan(task, rival, save, recorded)
+        unlimited = Task(task.plant, task.cost) if recorded else without_limits(task)
+        searches = [self._search(unlimited, family) for family in families]
+        results: dict[str, np.ndarray] = {}
+
+        def work(lanes: np.ndarray, tick: Tick) -> Arrays:
+            found, recording = {}, None
+            if plan is not None:
+                found, recording = self._follow(task, rival, self.seeds[lanes], _Own(), plan, save, recorded, tick)
+            for index, search in enumerate(searches):
+                best = self._hindsight(*search, self.seeds[lanes], recording, (lambda _: None) if recorded else tick)
+                found |= {f"{index}/{name}": values for name, values in best.items()}
+            return found
+
+        def keep(lanes: np.ndarray, found: Arrays) -> None:
+            for name, values in found.items():
+                results.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[lanes] = values
+
+        if plan is not None:  # Compile first, so that the seconds are those of running.
+            state = _begin(task, rival, np.resize(self.seeds, size), _Own())
+            _segment.lower(task, rival, state, _Own(), np.int32(self.steps), plan).compile()  # pyright: ignore
+        started = time.perf_counter()
+        run_batches(work, np.arange(count), size, self.tick, keep)
+        best = [{name: results.pop(f"{index}/{name}") for name in ("cost", "gap")} for index in range(len(families))]
+        return Outcome(results, best, time.perf_counter() - started)
+
+    def _plan(self, task: Task, controller: Any, save: tuple[str, ...], recorded: bool) -> Plan:
+        grain = 1 if recorded else math.gcd(self.every, self.length, _LONGEST_SUM)
+        names = as_saved((*save, "w", "e")) if recorded else save
+        return Plan(self.length, route_of(task, controller), names, grain)
+
+    def _search(self, task: Task, family: DRC) -> tuple[Task, DRC, FilterCost, Plan]:
+        objective = FilterCost(task, family, jax.random.key(0), self.steps)
+        return task, family, objective, self._plan(task, family, ("cost",), False)
+
+    def _follow(
+        self,
+        task: Task,
+        controller: Any,
+        seeds: Seeds,
+        own: _Own,
+        plan: Plan,
+        save: tuple[str, ...],
+        recorded: bool,
+        tick: Tick,
+    ) -> tuple[Arrays, Recording | None]:
+        """A batch's curves and faults, and if `recorded` its disturbances."""
+        state = _begin(task, controller, seeds, own)
+        curves: Arrays = {}
+        w, e = [], []
+        for begin in range(0, self.steps, self.length):
+            state, saved = _segment(task, controller, state, own, np.int32(self.steps), plan)
+            end = min(begin + self.length, self.steps)
+            points = np.arange(begin, end, plan.every) // self.every
+            saved = {name: np.asarray(values)[:, : len(points)] for name, values in saved.items()}
+            for name in save:
+                if name not in curves:
+                    shape = len(seeds), math.ceil(self.steps / self.every), *saved[name].shape[2:]
+                    curves[name] = np.zeros(shape, float if name in SUMMED else saved[name].dtype)
+                _extend(curves[name], points, saved[name], name in SUMMED)
+            if recorded:
+                w.append(saved["w"])
+                e.append(saved["e"])
+            tick(end - begin)
+        curves |= dict(fault=np.asarray(state.status.fault), fault_step=np.asarray(state.status.step))
+        return curves, (np.concatenate(w, 1), np.concatenate(e, 1)) if recorded else None
+
+    def _hindsight(
+        self,
+        task: Task,
+        family: DRC,
+        objective: FilterCost,
+        plan: Plan,
+        seeds: Seeds,
+        recording: Recording | None,
+        tick: Tick,
+    ) -> Arrays:
+        best = jax.device_get(in_float64(_best_filters, np.float64, objective, seeds, recording))
+        own = _Own(best.params.astype(task.plant.dtype), recording)
+        cost = self._follow(task, family, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
+        return dict(cost=cost, gap=best.gap_of(cost.sum(1)))
+
+
+def _extend(curve: np.ndarray, points: np.ndarray, values: np.ndarray, summed: bool) -> None:
+    """Put a segment's values into the points of the curve that they belong to."""
+    touched = curve[:, points[0] : points[-1] + 1]
+    firsts = np.flatnonzero(np.diff(points, prepend=-1))
+    if not summed:
+        touched[:] = values[:, np.append(firsts[1:], len(points)) - 1]
+    elif len(firsts) == len(points):
+        touched += values
+    else:
+        touched += np.add.reduceat(values, firsts, 1, float)
+
+
+def _replaying(task: Task, recording: Any) -> Task:
+    if recording is None:
+        return task
+    return eqx.tree_at(lambda task: (task.process, task.sensor), task, tuple(map(Replay, recording)))
+
+
+def _specialised(task: Task, controller: Any, own: _Own) -> tuple[Task, Any]:
+    return _replaying(task, own.recording), controller if own.params is None else controller.frozen(own.params)
+
+
+@compiled
+def _begin(task: Task, controller: Any, seeds: Seeds, own: _Own) -> LoopState:
+    def begin(lane: tuple[Array, _Own]) -> LoopState:
+        seed, own = lane
+        return rested(*_specialised(task, controller, own), jax.random.key(seed))
+
+    return across_lanes(begin)((seeds, own))._replace(t=jnp.int32(0))
+
+
+@compiled
+def _segment(task: Task, controller: Any, state: LoopState, own: _Own, stop: Array, plan: Plan) -> Any:
+    # All lanes share one clock, so whatever depends on time alone is computed once.
+    def run(lane: tuple[LoopState, _Own]) -> Any:
+        before, own = lane
+        after, saved = advance(*_specialised(task, controller, own), before._replace(t=state.t), stop, plan)
+        return after._replace(t=None), saved  # pyright: ignore[reportArgumentType]
+
+    after, saved = across_lanes(run)((state._replace(t=None), own))  # pyright: ignore[reportArgumentType]
+    return after._replace(t=state.t + plan.steps), saved
+
+
+@compiled
+def _best_filters(objective: FilterCost, seeds: Seeds, recordings: Recording | None) -> Solution:
+    def solve(lane: tuple[Array, Any]) -> Solution:
+        seed, recording = lane
+        own = _replaying(objective.task, recording), jax.random.key(seed)
+        return minimise(eqx.tree_at(lambda objective: (objective.task, objective.key), objective, own))
+
+    return across_lanes(solve)((seeds, recordings))
+
+
+def _footprint(task: Task, controller: Any, length: int) -> tuple[float, float]:
+    """Rough bytes that a lane needs in all, and that it touches on every page."""
+    plant = task.plant
+    shapes = jax.tree.leaves(_initial_state.eval_shape(eqx.filter(controller, eqx.is_array), task))
+    state = sum(math.prod(leaf.shape) for leaf in shapes)
+    p = plant.dy + plant.du
+    d = math.prod(getattr(controller, "shape", (1,)))
+    hot = state + PAGE * (3 * p * d + 2 * (plant.dx + p))
+    return 4.0 * (8 * hot + 6 * d * d + (8 * 512 + length) * (plant.dx + 2 * p)), 4.0 * hot
+
+
+_initial_state = jax.jit(lambda controller, task: controller.init(jax.random.key(0)))
