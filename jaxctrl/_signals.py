@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ._arrays import Values, as_array, as_callable, as_positive, expect, shortest
+from ._arrays import Values, as_array, as_callable, as_positive, cast, expect, shortest
 from ._linalg import stored
 
 PAGE = 32  # Noise is drawn, and runs advance, in pages of this many steps on an absolute clock.
@@ -111,6 +111,22 @@ class Sum(Signal):
 
     def terms(self) -> Iterator[tuple[Any, "Source"]]:
         return iter(self.summands)
+
+
+class DrawnInFloat32(Signal):
+    """A float32 run's own signal, for use in float64, where a user's source might draw other numbers."""
+
+    inner: Signal
+    x64: bool = eqx.field(static=True)  # JAX's setting during the run.
+
+    def terms(self) -> Iterator[tuple[Any, "Source"]]:
+        return self.inner.terms()
+
+    def page(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Parts:
+        inner, narrow = cast((self.inner, like), jnp.float32)
+        with jax.enable_x64(self.x64):
+            parts = inner.page(key, times, narrow)
+        return cast(parts, like.dtype)
 
 
 class Source(Signal):

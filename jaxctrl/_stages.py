@@ -49,6 +49,10 @@ class Stage(eqx.Module):
         """A convex function without kinks that is nowhere higher, and about `softness` lower at most."""
         return self
 
+    def excess(self, v: Vector, gradient: Vector) -> Float[Array, ""]:
+        """How far the function at v is above its tangent of this gradient, which a smoothed form has at v."""
+        return jnp.zeros((), v.dtype)
+
     def root_at(self, v: Vector) -> Weight:
         """The root of a curvature to damp a Newton step from v with."""
         return self.root
@@ -121,6 +125,10 @@ class HuberStage(Stage):
 
     def smoothed(self, softness: Float[Array, ""]) -> Stage:
         return HuberStage(self.root, self.target, self.slope, jnp.maximum(self.width, divide(softness, self.slope)))
+
+    def excess(self, v: Vector, gradient: Vector) -> Float[Array, ""]:
+        conjugate = self.width @ divide(gradient * gradient, 2 * self.slope)
+        return self(v) - gradient @ (v - self.target) + conjugate
 
     def root_at(self, v: Vector) -> Weight:
         """That of the parabola which touches the function at v and lies above it."""

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import scipy.signal
 
 import jaxctrl as jc
 
@@ -16,6 +17,13 @@ def cases(name):
 
 def plant():
     return jc.LinearSystem([[0.9, 0.2], [0.0, 0.8]], [[0.0], [1.0]], [[1.0, 0.0]])
+
+
+def lags(order, dt):
+    """1 / (s + 1)^order, sampled, in companion form."""
+    numerator, denominator, _ = scipy.signal.cont2discrete(([1.0], np.poly([-1.0] * order)), dt)
+    A = np.vstack([-denominator[1:], np.eye(order - 1, order)])
+    return jc.LinearSystem(A, np.eye(order, 1), numerator[0, 1:])
 
 
 def cost():

@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arrays import cast
 from .._costs import Schedule
-from .._signals import PAGE
+from .._signals import PAGE, DrawnInFloat32
 from .._stages import HuberStage, Stage, weigh
 from ..controllers._drc import DRC, Filter, PagedLoop, Regressors
 from ..domains._domain import Domain
 from ..learners._learner import AffineLoss
 from ..learners._offline import Expansion, Objective, expand_losses
-from ._plan import lifts_in_float64
+from ._plan import Route, lifts_in_float64
 from ._task import Levels, Task, scan_pages
 
 _CHAPTER = 8  # Pages whose noise is drawn together.
@@ -37,7 +36,8 @@ class _Pass(NamedTuple):
 class FilterCost(Objective):
     """The cost of a filter of `family`, on the task's plant, over the first `count` of at most `steps` steps.
 
-    Build it in the run's own precision, and minimise it in float64.
+    Build it in the run's own precision. Minimise it, and play the result, in float64: where the best filter is
+    large, float32's round-off would add percents to its cost.
     """
 
     task: Task
@@ -47,17 +47,16 @@ class FilterCost(Objective):
     steps: int = eqx.field(static=True)
     liftable: bool = eqx.field(static=True)
     single: bool = eqx.field(static=True)
-    x64: bool = eqx.field(static=True)
 
     def __init__(self, task: Task, family: DRC, key: Array, steps: int) -> None:
-        self.task = task
+        self.single = task.plant.dtype == jnp.float32
+        signals = [DrawnInFloat32(signal, jax.enable_x64.value) for signal in (task.process, task.sensor)]
+        self.task = eqx.tree_at(lambda task: [task.process, task.sensor], task, signals) if self.single else task
         self.family = family
         self.key = key
         self.count = jnp.int32(steps)
         self.steps = steps
         self.liftable = lifts_in_float64(task.plant, family.nominal)
-        self.single = task.plant.dtype == jnp.float32
-        self.x64 = jax.enable_x64.value
 
     @property
     def domain(self) -> Domain:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -102,15 +101,16 @@ class FilterCost(Objective):
 
         def chapter(carry: tuple[_Pass, Levels], first_page: Array) -> tuple[tuple[_Pass, Levels], None]:
             last, levels = carry
-            inputs, levels = self._draw(first_page, pages, levels)
+            times, w, e, reached = self.task.draw(self.key, first_page, pages, levels)
             # Summing in two levels keeps long runs accurate.
-            after = scan_pages(page, last._replace(sums=nothing), inputs)[0]
+            after = scan_pages(page, last._replace(sums=nothing), (times, w, e))[0]
+            levels = reached[0][-1], reached[1][-1]
             return (after._replace(sums=_added(last.sums, after.sums)), levels), None
 
         p, d = plant.dy + plant.du, len(z)
         zeros = lambda *shape: jnp.zeros(shape, z.dtype)
         hessian = None if cost.is_quadratic else zeros(d, d)
-        nothing = _Sums(Expansion(zeros(), zeros(), zeros(d), zeros(d - skipped, d), hessian), zeros(p, d))
+        nothing = _Sums(Expansion(zeros(), zeros(), zeros(), zeros(d), zeros(d - skipped, d), hessian), zeros(p, d))
         nothing = nothing if shifts else nothing._replace(final=None)
         pages = min(_CHAPTER, math.ceil(self.steps / PAGE))
         start = _Pass(jnp.concatenate([plant.x0, family.nominal.init().s]), family.rested_regressors(), nothing)
@@ -121,12 +121,15 @@ class FilterCost(Objective):
             return total
         return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], final)))
 
-    def _draw(self, first_page: Array, pages: int, levels: Levels) -> tuple[tuple[Array, Array, Array], Levels]:
-        """The very disturbances that the run met. A user's source may draw other numbers in float64."""
-        task, narrow_levels = cast((self.task, levels), jnp.float32) if self.single else (self.task, levels)
-        with jax.enable_x64(self.x64):
-            times, w, e, reached = task.draw(self.key, first_page, pages, narrow_levels)
-        return cast(((times, w, e), (reached[0][-1], reached[1][-1])), self.task.plant.dtype)
+    def playing(self, params: Filter) -> DRC:
+        """The controller with this filter, rounded as the run's precision would."""
+        if self.single:  # Rounding moves the value, and leaves the derivative alone.
+            params += lax.stop_gradient(lax.reduce_precision(params, 8, 23) - params)
+        return self.family.frozen(params)
+
+    @property
+    def route(self) -> Route:
+        return Route(leaps=self.liftable)
 
 
 def _added(first: Any, second: Any) -> Any:

@@ -19,9 +19,9 @@ from ..learners._offline import Solution, minimise
 from ..systems._design import check_stabilises
 from ..systems._plant import is_linear
 from ._best_filter import FilterCost
-from ._loop import advance, rested
-from ._plan import Plan, Route
-from ._simulate import Rollout, simulate
+from ._loop import SIGNALS, LoopState, Signals, advance, rested
+from ._plan import Plan
+from ._simulate import Rollout
 from ._task import Task
 
 
@@ -41,9 +41,10 @@ def best_in_hindsight(task: Task, controller: Any, run: Rollout) -> Hindsight:
     """
     family, replayed = family_of(task, controller), replay(task, run)
     steps = len(run.cost)
-    best = in_float64(minimise, task.plant.dtype, FilterCost(replayed, family, run.final.key, steps))
-    rollout = simulate(replayed, family.frozen(best.params), steps=steps)
-    return Hindsight(best.params, rollout, _gap(best, rollout.cost))
+    objective = FilterCost(replayed, family, run.final.key, steps)
+    params, gap, final, signals = in_float64(_best_run, task.plant.dtype, objective)
+    final.status.throw()
+    return Hindsight(params, Rollout(final, **signals), gap)
 
 
 def regret(run: Rollout, reference: Rollout | Hindsight) -> Float[Array, " steps"]:
@@ -100,20 +101,24 @@ def without_limits(task: Task) -> Task:
     return eqx.tree_at(lambda task: task.input_limits, task, None, is_leaf=lambda leaf: leaf is None)
 
 
+def _play_best(objective: FilterCost, save: tuple[str, ...]) -> tuple[Solution, LoopState, Signals]:
+    solution = minimise(objective)
+    task, best = objective.task, objective.playing(solution.params)
+    plan = Plan(objective.steps, objective.route, save)
+    return solution, *advance(task, best, rested(task, best, objective.key), objective.count, plan)
+
+
 @compiled
-def _gap(best: Solution, costs: Float[Array, " steps"]) -> Float[Array, ""]:
-    return best.gap_of(lax.stop_gradient(costs.sum()))
+def _best_run(objective: FilterCost) -> tuple[Filter, Float[Array, ""], LoopState, Signals]:
+    solution, final, signals = _play_best(objective, SIGNALS)
+    return solution.params, solution.gap_of(lax.stop_gradient(signals["cost"].sum())), final, signals
 
 
 @compiled
 def _regrets(objective: FilterCost, horizons: Int[Array, " n"], costs: Float[Array, " steps"]) -> Float[Array, " n"]:
-    task, steps = objective.task, objective.steps
-    plan = Plan(steps, Route(leaps=objective.liftable))
-
     def at(horizon: Int[Array, ""]) -> Float[Array, ""]:
-        params = minimise(eqx.tree_at(lambda objective: objective.count, objective, horizon)).params
-        best = objective.family.frozen(params)
-        least = advance(task, best, rested(task, best, objective.key), horizon, plan)[1]["cost"]
-        return jnp.where(jnp.arange(steps) < horizon, costs - least, 0).sum()
+        shortened = eqx.tree_at(lambda objective: objective.count, objective, horizon)
+        least = _play_best(shortened, ("cost",))[2]["cost"]
+        return jnp.where(jnp.arange(objective.steps) < horizon, costs - least, 0).sum()
 
     return lax.map(at, horizons)

@@ -18,7 +18,7 @@ from ..controllers._drc import DRC
 from ..evaluation._best_filter import FilterCost
 from ..evaluation._hindsight import without_limits
 from ..evaluation._loop import SUMMED, LoopState, advance, rested
-from ..evaluation._plan import Plan, route_of
+from ..evaluation._plan import Plan, Route, route_of
 from ..evaluation._simulate import as_saved
 from ..evaluation._task import Task
 from ..learners._offline import Solution, minimise
@@ -64,17 +64,18 @@ class Study:
         lane_bytes, hot_bytes = np.max([_footprint(task, player, self.length) for player in players], 0)
         lane_bytes += recorded * 6 * self.steps * (task.plant.dx + task.plant.dy) * task.plant.dtype.itemsize
         size = batch_size_for(count, lane_bytes, hot_bytes, self.batch_size)
-        plan = None if rival is None else self._plan(task, rival, save, recorded)
+        plan = None if rival is None else self._plan(route_of(task, rival), save, recorded)
         unlimited = Task(task.plant, task.cost) if recorded else without_limits(task)
-        searches = [self._search(unlimited, family) for family in families]
+        objectives = [FilterCost(unlimited, family, jax.random.key(0), self.steps) for family in families]
         results: dict[str, np.ndarray] = {}
 
         def work(lanes: np.ndarray, tick: Tick) -> Arrays:
             found, recording = {}, None
             if plan is not None:
                 found, recording = self._follow(task, rival, self.seeds[lanes], _Own(), plan, save, recorded, tick)
-            for index, search in enumerate(searches):
-                best = self._hindsight(*search, self.seeds[lanes], recording, (lambda _: None) if recorded else tick)
+            for index, objective in enumerate(objectives):
+                progress = (lambda _: None) if recorded else tick
+                best = in_float64(self._hindsight, np.float64, objective, self.seeds[lanes], recording, progress)
                 found |= {f"{index}/{name}": values for name, values in best.items()}
             return found
 
@@ -90,14 +91,10 @@ class Study:
         best = [{name: results.pop(f"{index}/{name}") for name in ("cost", "gap")} for index in range(len(families))]
         return Outcome(results, best, time.perf_counter() - started)
 
-    def _plan(self, task: Task, controller: Any, save: tuple[str, ...], recorded: bool) -> Plan:
+    def _plan(self, route: Route, save: tuple[str, ...], recorded: bool) -> Plan:
         grain = 1 if recorded else math.gcd(self.every, self.length, _LONGEST_SUM)
         names = as_saved((*save, "w", "e")) if recorded else save
-        return Plan(self.length, route_of(task, controller), names, grain)
-
-    def _search(self, task: Task, family: DRC) -> tuple[Task, DRC, FilterCost, Plan]:
-        objective = FilterCost(task, family, jax.random.key(0), self.steps)
-        return task, family, objective, self._plan(task, family, ("cost",), False)
+        return Plan(self.length, route, names, grain)
 
     def _follow(
         self,
@@ -131,20 +128,11 @@ class Study:
         curves |= dict(fault=np.asarray(state.status.fault), fault_step=np.asarray(state.status.step))
         return curves, (np.concatenate(w, 1), np.concatenate(e, 1)) if recorded else None
 
-    def _hindsight(
-        self,
-        task: Task,
-        family: DRC,
-        objective: FilterCost,
-        plan: Plan,
-        seeds: Seeds,
-        recording: Recording | None,
-        tick: Tick,
-    ) -> Arrays:
-        best = jax.device_get(in_float64(_best_filters, np.float64, objective, seeds, recording))
-        own = _Own(best.params.astype(task.plant.dtype), recording)
-        cost = self._follow(task, family, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
-        return dict(cost=cost, gap=best.gap_of(cost.sum(1)))
+    def _hindsight(self, objective: FilterCost, seeds: Seeds, recording: Recording | None, tick: Tick) -> Arrays:
+        best = _best_filters(objective, seeds, recording)
+        own, plan = _Own(best.params, recording), self._plan(objective.route, ("cost",), False)
+        cost = self._follow(objective.task, objective, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
+        return dict(cost=cost, gap=jax.device_get(best).gap_of(cost.sum(1)))
 
 
 def _extend(curve: np.ndarray, points: np.ndarray, values: np.ndarray, summed: bool) -> None:
@@ -165,8 +153,9 @@ def _replaying(task: Task, recording: Any) -> Task:
     return eqx.tree_at(lambda task: (task.process, task.sensor), task, tuple(map(Replay, recording)))
 
 
-def _specialised(task: Task, controller: Any, own: _Own) -> tuple[Task, Any]:
-    return _replaying(task, own.recording), controller if own.params is None else controller.frozen(own.params)
+def _specialised(task: Task, player: Any, own: _Own) -> tuple[Task, Any]:
+    """A lane's task and controller. The `player` is a controller, or the objective whose best filters are played."""
+    return _replaying(task, own.recording), player if own.params is None else player.playing(own.params)
 
 
 @compiled

@@ -1,7 +1,7 @@
 """The best fixed point for a sum of affine losses, with a certified gap."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -24,21 +24,23 @@ Scalar = Float[Array, ""]
 
 # Float32 signals carry round-off, which a solver in float64 would cancel with huge parameters that then fail in
 # float32. Each parameter is charged as if its signal had this much noise, in power.
-FLOAT32_NOISE = 1e-11
+FLOAT32_NOISE = 5e-12
 
-_MOST_ROUNDS = 200
-_KINKED_GAP = 1e-5  # The share of the cost at which the search for a cost with kinks stops.
-_SHARPENING = 5.0
+_MOST_ROUNDS = 300
+_KINKED_GAP = 1e-5  # The share of the cost that smoothing may add to the gap in the end.
+_SHARPENING = 3.0
 
 
 class Expansion(NamedTuple):
-    """The total loss near a point, with any kinks smoothed. The true loss is `value` + `excess`.
+    """The total loss near a point. `value` and its derivatives are those with any kinks smoothed.
 
+    The plane with that gradient lies under the true loss, if it is put `excess` below `cost` at the point.
     `bound` is sum H'WH, where W is the stage's `root_at` squared. For a quadratic cost it is the Hessian too.
     """
 
-    value: Scalar
+    cost: Scalar
     excess: Scalar
+    value: Scalar
     gradient: Vector
     bound: Matrix
     hessian: Matrix | None
@@ -70,7 +72,7 @@ class Solution(NamedTuple):
 
     def gap_of(self, total: Scalar) -> Scalar:
         """The gap of a total that was measured by playing `params`, and so has round-off of its own."""
-        return self.gap + abs(total - self.cost) + float(jnp.finfo(total.dtype).eps) * abs(self.cost)
+        return self.gap + abs(total - self.cost)
 
 
 def expand_losses(
@@ -81,7 +83,7 @@ def expand_losses(
     H = counted[:, None, None] * losses.matrix
     stages = jax.vmap(lambda stage: stage.smoothed(softness))(losses.cost)
     values, slopes = jax.vmap(lambda stage, v: jax.value_and_grad(stage)(v))(stages, v)
-    excess = jax.vmap(lambda stage, v: stage(v))(losses.cost, v) - values
+    costs, excess = jax.vmap(lambda stage, v, slope: (stage(v), stage.excess(v, slope)))(losses.cost, v, slopes)
 
     def gram(left: Array, right: Array) -> Array:
         return transposed(left.reshape(-1, left.shape[-1])) @ right.reshape(-1, len(z))
@@ -91,7 +93,8 @@ def expand_losses(
     if not isinstance(stages, QuadraticStage):
         hessian = gram(H, jax.vmap(lambda stage, v: jax.hessian(stage)(v))(stages, v) @ H)
     gradient = slopes.ravel() @ H.reshape(-1, len(z))
-    return Expansion(counted @ values, counted @ excess, gradient, gram(rows[..., skipped:], rows), hessian)
+    bound = gram(rows[..., skipped:], rows)
+    return Expansion(counted @ costs, counted @ excess, counted @ values, gradient, bound, hessian)
 
 
 class _Point(NamedTuple):
@@ -103,6 +106,7 @@ class _Point(NamedTuple):
 
 class _Progress(NamedTuple):
     point: _Point
+    floor: Scalar  # No member of the domain costs less.
     softness: Scalar
     damping: Scalar
     multiplier: Vector
@@ -118,7 +122,6 @@ class _Search:
         self.start = start
         self.first = objective.expand(start, softness)
         self.quadratic = self.first.hessian is None
-        self.kinked = isinstance(objective.stages, HuberStage)
         self.free = isinstance(objective.domain, Unconstrained)
         self.eps = float(jnp.finfo(start.dtype).eps)
 
@@ -143,7 +146,8 @@ class _Search:
             return self.objective.expand(z, softness)
         first, move = self.first, z - self.start
         gradient = first.gradient + first.bound @ move
-        return first._replace(value=first.value + (first.gradient + gradient) @ move / 2, gradient=gradient)
+        value = first.value + (first.gradient + gradient) @ move / 2
+        return first._replace(cost=value, value=value, gradient=gradient)
 
     def gap(self, z: Vector, gradient: Vector, metric: Factored) -> Scalar:
         """The smaller of the bounds from the domain's extent and from strong convexity."""
@@ -156,16 +160,15 @@ class _Search:
         gap = self.gap(z, at.gradient + self.ridge * z, self.merit_metric)
         return _Point(z, at, at.value + self.ridge @ z**2 / 2, gap)
 
+    def floor(self, point: _Point) -> Scalar:
+        return point.at.cost - point.at.excess - self.gap(point.z, point.at.gradient, self.exact_metric)
+
     def metric(self, at: Expansion, damping: Scalar | float, ridge: Vector) -> Factored:
         if at.hessian is None:
             return factor(at.bound + jnp.diag(damping * self.scales + ridge))
         # Far from the minimum, the Hessian may vanish along the very direction to take.
         isotropic = jnp.maximum(1e-6 * jnp.minimum(damping, 1), self.least_damping)
         return factor(at.hessian + damping * at.bound + jnp.diag(isotropic * self.scales + ridge))
-
-    def newton_step(self, point: _Point, metric: Factored, ridge: Vector, hint: Vector | None = None) -> Any:
-        target = point.z - metric.solve(point.at.gradient + ridge * point.z)
-        return self.objective.domain.nearest(target.reshape(self.objective.like.shape), metric, hint)
 
     def begin(self, softness: Scalar) -> _Progress:
         point = self.point(self.start, self.first)
@@ -176,34 +179,51 @@ class _Search:
             point = select(allowed & (minimiser.merit < point.merit), minimiser, point)
         damping = 1.0 if not self.quadratic else self.least_damping if self.free else 1e-3
         zero = jnp.int32(0)
-        return _Progress(point, softness, jnp.asarray(damping, softness.dtype), 0 * self.start, zero, zero)
+        damping = jnp.asarray(damping, softness.dtype)
+        return _Progress(point, self.floor(point), softness, damping, 0 * self.start, zero, zero)
 
     def step(self, last: _Progress) -> _Progress:
         old = last.point
-        # Once the smoothing is the larger error, lessen it. Merits then do not compare.
-        sharpening = self.kinked & (old.at.excess > _KINKED_GAP * old.at.value) & self.is_near(last, old.at.excess)
-        softness = jnp.where(sharpening, last.softness / _SHARPENING, last.softness)
         metric = self.metric(old.at, last.damping, self.ridge)
-        params, report = self.newton_step(old, metric, self.ridge, last.multiplier)
+        gradient = old.at.gradient + self.ridge * old.z
+        target = (old.z - metric.solve(gradient)).reshape(self.objective.like.shape)
+        params, report = self.objective.domain.nearest(target, metric, last.multiplier)
+
+        # Once a step promises far less than the smoothing hides, lessen that instead. Merits then do not compare.
+        settled = (gradient @ (old.z - params.ravel()) < 1e-3 * old.at.excess) & (last.damping < 0.5)
+        sharpening = self.is_too_soft(old) & (settled | self.is_stuck(last))
+        softness = jnp.where(sharpening, last.softness / _SHARPENING, last.softness)
         z = jnp.where(sharpening, old.z, params.ravel())
         new = self.point(z, self.expand(z, softness))
 
         noise = 16 * self.eps * abs(self.first.value)
         better = (new.merit < old.merit - noise) | ((new.merit <= old.merit + noise) & (new.gap < old.gap))
         damping = jnp.maximum(last.damping * jnp.where(better, 0.1, 10).astype(z.dtype), self.least_damping)
-        damping = jnp.where(sharpening, 0.1, damping)
+        if not self.quadratic:
+            damping = jnp.where(better, damping, jnp.maximum(damping, 1e-5))
+            damping = jnp.where(sharpening, jnp.clip(last.damping, 1e-3, 1), damping)
         accepted = better | sharpening
-        misses = jnp.where(accepted, 0, last.misses + 1)
-        return _Progress(select(accepted, new, old), softness, damping, report.multiplier, misses, last.rounds + 1)
+        return _Progress(
+            point=select(accepted, new, old),
+            floor=jnp.fmax(last.floor, self.floor(new)),
+            softness=softness,
+            damping=damping,
+            multiplier=report.multiplier,
+            misses=jnp.where(accepted, 0, last.misses + 1),
+            rounds=last.rounds + 1,
+        )
 
-    def is_near(self, progress: _Progress, tolerance: Scalar) -> Bool[Array, ""]:
-        return (progress.point.gap <= tolerance) | (progress.misses >= (3 if self.quadratic else 12))
+    def is_too_soft(self, point: _Point) -> Bool[Array, ""]:
+        return point.at.excess > jnp.maximum(_KINKED_GAP * point.at.cost, 64 * self.eps * self.first.cost)
+
+    def is_stuck(self, progress: _Progress) -> Bool[Array, ""]:
+        return progress.misses >= (3 if self.quadratic else 12)
 
     def unfinished(self, progress: _Progress) -> Bool[Array, ""]:
-        at = progress.point.at
-        tolerance = jnp.maximum((1e-11 if at.value.dtype == jnp.float64 else 1e-7) * abs(at.value), at.excess)
-        done = self.is_near(progress, tolerance) & (at.excess <= _KINKED_GAP * abs(at.value))
-        return ~done & jnp.isfinite(progress.point.gap) & (progress.rounds < _MOST_ROUNDS)
+        point = progress.point
+        tolerance = (1e-11 if point.z.dtype == jnp.float64 else 1e-7) * abs(point.at.cost)
+        close = (point.gap <= jnp.maximum(tolerance, point.at.excess)) | self.is_stuck(progress)
+        return (~close | self.is_too_soft(point)) & jnp.isfinite(point.gap) & (progress.rounds < _MOST_ROUNDS)
 
 
 @compiled
@@ -220,8 +240,9 @@ def _minimise(objective: Objective) -> Solution:
     search = _Search(objective, start, softness)
     end = lax.while_loop(search.unfinished, search.step, search.begin(softness))
     z, at = end.point.z, end.point.at
-    gap = at.excess + search.gap(z, at.gradient, search.exact_metric)
-    return Solution(z.reshape(objective.like.shape), at.value + at.excess, gap, end.softness, search.ridge)
+    gap = jnp.maximum(at.cost - end.floor, 0)
+    gap += objective.single * float(jnp.finfo(jnp.float32).eps) * abs(at.cost)  # The costs will be rounded.
+    return Solution(z.reshape(objective.like.shape), at.cost, gap, end.softness, search.ridge)
 
 
 @_minimise.defjvp

@@ -116,9 +116,7 @@ class LinearSystem(Plant):
             )
         # In SciPy this means continuous, but python-control leaves it open.
         if sys.dt is None and hasattr(sys, "isctime"):
-            raise ValueError(
-                "sys has no timebase (dt is None): build it with dt=0 if continuous, or its sample time"
-            )
+            raise ValueError("sys has no timebase (dt is None): build it with dt=0 if continuous, or its sample time")
         if not sys.dt:
             if dt is None:
                 raise ValueError(
