@@ -11,6 +11,7 @@ import jax
 import jax.core
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.sharding import NamedSharding, PartitionSpec, auto_axes, get_abstract_mesh
 from jaxtyping import Array
 
 from ._arrays import expect
@@ -58,7 +59,7 @@ def is_outermost() -> bool:
     return get_opaque_trace_state() == _UNTRANSFORMED
 
 
-def compiled(function: Callable[P, T], transform: Any = eqx.filter_jit) -> Callable[P, T]:
+def compiled(function: Callable[P, T], transform: Any = eqx.filter_jit, *, any_mesh: bool = True) -> Callable[P, T]:
     """`jit`, with full-precision products. Only an outermost call may choose the compiler's options."""
     exact = precise(function)
     plain, tuned = transform(exact), transform(exact, compiler_options=_CPU_OPTIONS)
@@ -67,9 +68,29 @@ def compiled(function: Callable[P, T], transform: Any = eqx.filter_jit) -> Calla
         free = is_outermost() and not jax.config.read("jax_disable_most_optimizations")
         return tuned if free and on_cpu() else plain
 
-    call: Any = functools.wraps(function)(lambda *args, **kwargs: chosen()(*args, **kwargs))
-    call.lower = lambda *args, **kwargs: chosen().lower(*args, **kwargs)
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if any_mesh and not is_outermost():
+            return _sharded_by_compiler(plain, args, kwargs)
+        return chosen()(*args, **kwargs)
+
+    call.lower = lambda *args, **kwargs: chosen().lower(*args, **kwargs)  # pyright: ignore[reportAttributeAccessIssue]
     return call
+
+
+def _sharded_by_compiler(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """Call a function with any explicit mesh made automatic. JAX refuses to loop over explicitly sharded lanes."""
+    arrays, rest = eqx.partition((args, kwargs), lambda leaf: isinstance(leaf, jax.Array))
+    meshes = [get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args, **kwargs)
+
+    def on_arrays(arrays: Any) -> T:
+        args, kwargs = eqx.combine(arrays, rest)
+        return function(*args, **kwargs)
+
+    return auto_axes(on_arrays, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, PartitionSpec()))(arrays)
 
 
 def jit(function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()) -> Callable[P, T]:
@@ -78,7 +99,7 @@ def jit(function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()) 
     JAX takes options only from the outermost `jit`, so apply it last: `jit(jax.grad(f))`.
     """
     expect(function, Callable, "function", "a function")
-    return compiled(function, functools.partial(jax.jit, static_argnames=static_argnames))
+    return compiled(function, functools.partial(jax.jit, static_argnames=static_argnames), any_mesh=False)
 
 
 def soon_on_host(array: Array) -> np.ndarray:

@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from ._arrays import Values, as_array, as_callable, as_positive, cast, expect, known, overrides, safe_sqrt, shortest
+from ._compiled import precise
 from ._linalg import check_symmetric, symmetric, symmetric_root
 from ._signals import Constant, Replay, Signal
 from ._stages import ConvexStage, HuberStage, QuadraticStage, Stage, Weight, dense
@@ -53,6 +54,7 @@ class Cost(eqx.Module):
         own = cast(self, dtype)
         return Schedule(cast(own._stages(dy, du), dtype), own.reference, dy, self.duration)
 
+    @precise
     def __call__(self, y: Values, u: Values, t: Any = 0) -> Float[Array, ""]:
         y, u = jnp.atleast_1d(as_array(y, "y")), jnp.atleast_1d(as_array(u, "u"))
         v = jnp.concatenate([y, u.astype(y.dtype)])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ._arrays import Values, as_array, as_callable, as_positive, cast, expect, shortest
+from ._compiled import precise
 from ._linalg import stored
 
 PAGE = 32  # Noise is drawn, and runs advance, in pages of this many steps on an absolute clock.
@@ -82,6 +83,7 @@ class Signal(eqx.Module):
             _check_channels(gain, f"{name}'s factor", size)
             source.check_source(name, size, steps)
 
+    @precise
     def page(self, key: Array, times: Int[Array, " n"], like: Float[Array, " size"]) -> Parts:
         """For one page of times: the values, and the increments of a random walk to be added to them."""
         values = increments = jnp.zeros((len(times), len(like)), like.dtype)
@@ -94,6 +96,7 @@ class Signal(eqx.Module):
         """The values of a signal that is neither random nor adaptive."""
         return self.page(jax.random.key(0), times, like)[0]
 
+    @precise
     def react(self, seen: Seen, like: Float[Array, " size"]) -> Float[Array, " size"]:
         """The part that depends on the loop."""
         total = jnp.zeros_like(like)

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ._arrays import divide, safe_sqrt
+from ._compiled import precise
 from ._linalg import eigenvalues
 
 Vector = Float[Array, " p"]
 Weight = Float[Array, " p"] | Float[Array, "p p"]  # A diagonal or a symmetric matrix.
 
 
+@precise
 def weigh(weight: Weight, array: Float[Array, "p ..."]) -> Float[Array, "p ..."]:
     if weight.ndim == 2:
         return jnp.tensordot(weight, array, 1)
@@ -65,6 +67,7 @@ class QuadraticStage(Stage):
     target: Vector
     weight: Weight
 
+    @precise
     def __call__(self, v: Vector) -> Float[Array, ""]:
         return jnp.sum((v - self.target) * weigh(self.weight, v - self.target))
 
@@ -88,6 +91,7 @@ class ConvexStage(Stage):
     alpha: Float[Array, ""]
     beta: Float[Array, ""]
 
+    @precise
     def __call__(self, v: Vector) -> Float[Array, ""]:
         return self.function(v - self.target)
 
@@ -109,6 +113,7 @@ class HuberStage(Stage):
     slope: Vector
     width: Vector
 
+    @precise
     def __call__(self, v: Vector) -> Float[Array, ""]:
         miss = v - self.target
         size = jnp.sign(miss) * miss  # Unlike abs, this has the subgradient 0 at rest.

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
+from jaxctrl._linalg import symmetric_root
 
 STEPS = 72
 rng = np.random.default_rng(0)
@@ -92,3 +93,83 @@ def test_every_learner_has_finite_derivatives_after_a_zero_gradient(name):
     function = jax.jit(jax.value_and_grad(total))
     assert_matches_differences(function, dict(x=0.1, scale=1.0), None)
     assert jax.tree.leaves(function(as_arrays(dict(x=0.1, scale=0.0)))) == [0, 0, 0]
+
+
+def test_the_gradient_of_a_batch_of_plants_is_the_batch_of_gradients():
+    controller, (A, B, C) = problems.controller(memory=2), jax.tree.leaves(problems.plant())[:3]
+
+    def total(scale):
+        task = jc.Task(jc.LinearSystem(scale * A, B, C), problems.cost(), jc.Sinusoid(9))
+        return jc.simulate(task, controller, steps=40).cost.sum()
+
+    scales, totals = jnp.array([0.9, 1.0, 0.8]), jax.jit(jax.vmap(total))
+    found = jax.grad(lambda scales: totals(scales).sum())(scales)
+    assert_allclose(found, (totals(scales + 1e-6) - totals(scales - 1e-6)) / 2e-6, rtol=1e-5)
+
+
+def run_of(learner=jc.SemiONS, cost=None, **settings):
+    """The total cost on a plant and a setting that both move with x."""
+
+    def total(x):
+        plant, own = jc.LinearSystem(x * A, B, C), jc.Quadratic(1.0, 0.3) if cost is None else cost(x)
+        options = {name: make(x) for name, make in settings.items()}
+        controller = jc.drc(plant, own, learner(x), memory=2, back_off=False, **options)
+        return jc.simulate(jc.Task(plant, own, jc.Replay(W)), controller, steps=40, every=7).cost.sum()
+
+    return total
+
+
+def best_of(x, radius):
+    plant, cost = jc.LinearSystem(x * A, B, C), jc.Quadratic(1.0, 0.3)
+    task, family = jc.Task(plant, cost, jc.Replay(W)), jc.drc(plant, cost, memory=2, radius=radius)
+    return jc.best_in_hindsight(task, family, jc.simulate(task, family.nominal, steps=40)).rollout.cost[:20].sum()
+
+
+def played(x):
+    problem = jc.AffineMemory([[[1.0]], [[0.5]]], W[:20, None], jnp.sin(x * W[:20, :1]))
+    return jc.play(jc.OnlineNewtonStep(x, 1.0), problem, jc.Ball(0.1 * x)).memory_regret[10]
+
+
+TILT = np.array([[0.3, 1.0], [1.0, -0.5]])
+TWICE = {
+    "step size": lambda x: jc.simulate(
+        problems.task(), problems.controller(step_size=x, memory=2), steps=40, key=0
+    ).cost.sum(),
+    "roots at a tie": lambda x: jnp.sum(symmetric_root(np.eye(2) + (x - 0.9) * TILT, 2, 0.0) ** 3),
+    "riccati": lambda x: jc.lqg(jc.LinearSystem(x * A, B, C), jc.Quadratic(1.0, x)).D.sum(),
+    "projection": lambda x: jnp.sum(jc.Ball(x).project(x**2 * W[:3, 0] + 2, [1.0, 3.0, 9.0]).point ** 3),
+    "plant": run_of(),
+    "radius": run_of(radius=lambda x: 0.05 * x),
+    "box": run_of(domain=lambda x: jc.Box(-0.02 * x, 0.02 * x)),
+    "unweighted": run_of(
+        lambda x: jc.SemiONS(None, 50.0, weighted=False), lambda x: jc.Quadratic(np.diag([1, 2]) + x**2 * TILT / 2, 3.0)
+    ),
+    "adagrad": run_of(lambda x: jc.ParameterFree("adagrad", initial_wealth=0.1 * x)),
+    "adam": run_of(lambda x: jc.Optax(optax.adam, learning_rate=0.01 * x)),
+    "hindsight": lambda x: best_of(x, None),
+    "hindsight, radius": lambda x: best_of(x, 0.05 * x),
+    "play": played,
+}
+QUICK = "step size", "roots at a tie", "riccati", "projection"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in TWICE]
+)
+def test_second_derivatives(name):
+    jax.config.update("jax_disable_most_optimizations", True)
+    function = jax.jit(TWICE[name])
+    below, at, above = (function(0.9 + change) for change in (-1e-4, 0, 1e-4))
+    slope, curvature = jax.jit(jax.value_and_grad(jax.grad(function)))(0.9)
+    assert_allclose(slope, (above - below) / 2e-4, rtol=1e-5)
+    assert_allclose(curvature, (above - 2 * at + below) / 1e-8, rtol=1e-3)
+    if name in ("step size", "riccati", "radius"):
+        assert_allclose(jax.jit(jax.hessian(function))(0.9), curvature, rtol=1e-7)
+
+
+def test_float32_designs_have_float64s_derivatives(float32):
+    gain = lambda R: jc.lqg(problems.lags(4, 0.1), jc.Quadratic(1.0, R)).D.sum()
+    found = jax.jit(jax.vmap(jax.value_and_grad(jax.grad(gain))))(jnp.array([0.1, 0.2]))
+    with jax.enable_x64(True):
+        below, at, above = np.array([[gain(R + change) for R in (0.1, 0.2)] for change in (-1e-3, 0, 1e-3)])
+    assert_allclose(found, [(above - below) / 2e-3, (above - 2 * at + below) / 1e-6], rtol=5e-3)

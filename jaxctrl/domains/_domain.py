@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_array, as_numpy, is_traced
-from .._compiled import compiled
+from .._compiled import compiled, precise
 from .._lanes import if_any_lane
 from .._linalg import check_symmetric, symmetric
 from .._primitives import WithDerivative, in_float64
@@ -63,6 +63,7 @@ class Domain(eqx.Module):
         """The projection in a diagonal metric, if it needs no dense solve."""
         return None
 
+    @precise
     def nearest(self, point: Point, metric: Metric | None = None, hint: Array | None = None) -> Projection:
         """`project` for learners: no checks, and free when the point is inside in every lane.
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._arrays import select
+from .._compiled import precise
 from .._linalg import cholesky, identity_like, inverse, lower_inverse
 
 Factor = Float[Array, "d d"]
@@ -34,9 +35,11 @@ class Factored(NamedTuple):
 
     V: Factor
 
+    @precise
     def whiten(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
         return gradient @ self.V
 
+    @precise
     def solve(self, gradient: Float[Array, " d"]) -> Float[Array, " d"]:
         return self.V @ (gradient @ self.V)
 

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import divide, norm, select
+from .._compiled import precise
 from .._lanes import kept, only_where
 from .._linalg import identity_like, inverse, solve
 from .._primitives import WithDerivative
@@ -54,6 +55,7 @@ class Jacobian(NamedTuple):
     def diagonal(entries: Vector) -> "Jacobian":
         return Jacobian(entries[:, None, None], jnp.zeros_like(entries))
 
+    @precise
     def times(self, array: Float[Array, "d *columns"]) -> Float[Array, "d *columns"]:
         columns = array.reshape(len(array), -1)
         product = (self.blocks @ columns.reshape(*self.blocks.shape[:2], -1)).reshape(columns.shape)

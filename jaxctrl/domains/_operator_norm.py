@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_positive, divide, norm
+from .._compiled import precise
 from ._domain import Domain
 from ._newton import Jacobian
 
@@ -63,6 +64,7 @@ class OperatorNormBall(Domain):
         clipped = _Clipped(U, s, divide(rows, s[..., None]), level, cut, active, point[:0])
         return jnp.where(active, result, point), clipped
 
+    @precise
     def jacobian(self, clipped: Any) -> Jacobian:
         U, s, right, level, cut, active, template = clipped
         (memory, r, c), dtype = right.shape, s.dtype

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_callable, as_count, as_key, as_positive, divide, expect, norm
-from .._compiled import compiled
+from .._compiled import compiled, precise
 from .._signals import Replay
 from ..evaluation._hindsight import best_in_hindsight, family_of, regret
 from ..evaluation._simulate import check_run, check_saved_size, simulate
@@ -93,6 +93,7 @@ def worst_disturbance(
     return WorstCase(bound.astype(best.dtype) * best, float(np.nanmax(regrets)), regrets)
 
 
+@precise
 def _descend(objective: Any, point: Any, optimizer: Any, project: Any, iterations: int, progress: bool | None) -> Any:
     """The best point met, and the value at each iteration. After a run that diverges it steps halfway back."""
     iterations = as_count(iterations, "iterations")

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._arrays import Values, as_array, as_optional_positive, as_positive, cast, divide, expect, overrides
+from .._compiled import precise
 from .._primitives import WithDerivative
 from .._status import StepInfo
 from ..domains._domain import Domain
@@ -47,11 +48,13 @@ class GradientDescent(Learner):
     def init(self, params: Params) -> GradientDescentState:
         return GradientDescentState(jnp.int32(0), jnp.zeros((), params.dtype))
 
+    @precise
     def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
         path, state = self._unprojected(state, params, jax.tree.map(lambda leaf: leaf[None], loss))
         projection = domain.nearest(path[0])
         return projection.point, state, info_of(projection)
 
+    @precise
     def update_many(self, state: Any, params: Params, losses: Any, domain: Domain) -> Rounds:
         if overrides(self, GradientDescent, "update"):
             return super().update_many(state, params, losses, domain)
@@ -110,6 +113,7 @@ class Optax(Learner):
     def init(self, params: Params) -> Any:
         return cast(jax.tree.map(jnp.asarray, self._transformation(params.dtype).init(params)), params.dtype)
 
+    @precise
     def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
         params, state = _step(jax.grad(loss)(params), self, state, params)
         projection = domain.nearest(params)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._compiled import precise
 from .._lanes import rarely
 from .._linalg import sum_taps
 from .._stages import Stage, weigh
@@ -29,12 +30,14 @@ class AffineLoss(eqx.Module):
     matrix: Float[Array, "p d"]
     energy: Float[Array, " groups"] | None = None
 
+    @precise
     def __call__(self, params: Params) -> Float[Array, ""]:
         return self.cost(self.offset + self.matrix @ params.ravel())
 
     def whitened(self) -> Float[Array, "p d"]:
         return weigh(self.cost.root, self.matrix)
 
+    @precise
     def energies(self, rows: Float[Array, "p d"], taps: int) -> Float[Array, " groups"]:
         """The squared size of `rows`, summed over the parameters' first axis, which has length `taps`."""
         present = sum_taps(sum_taps(rows * rows).reshape(taps, -1))
@@ -66,6 +69,7 @@ class Learner(eqx.Module):
     def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
         """The parameters for the next round, the new state, and a report."""
 
+    @precise
     def update_many(self, state: Any, params: Params, losses: Any, domain: Domain) -> Rounds:
         """`update` for each of a stack of losses. Override it where there is a quicker way."""
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._arrays import Values, as_count, as_positive, cast
+from .._compiled import precise
 from .._status import StepInfo
 from ..domains._domain import Domain
 from ..domains._metrics import Diagonal, Factor, Factored, add_rows, check_dense
@@ -50,6 +51,7 @@ class OnlineNewtonStep(Learner):
         V = jnp.eye(params.size, dtype=params.dtype) / jnp.sqrt(cast(self.regularizer, params.dtype))
         return V, jnp.zeros_like(V[0])
 
+    @precise
     def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
         V, _, inverted, gains = add_rows(state[0], jax.grad(loss)(params).reshape(1, -1))
         step = cast(self.step_size, params.dtype) * (gains * inverted).reshape(params.shape)

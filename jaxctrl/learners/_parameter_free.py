@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from .._arrays import Values, as_optional_positive, as_positive, cast, divide, expect, norm
-from .._compiled import compiled
+from .._compiled import compiled, precise
 from .._status import StepInfo
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import Metric
@@ -75,15 +75,18 @@ class ParameterFree(Learner):
     def self_tuning(self) -> bool:
         return True
 
+    @precise
     def init(self, params: Params) -> ParameterFreeState:
         own, zero = cast(self, params.dtype), jnp.zeros(params.size, params.dtype)
         scale = jnp.zeros((), params.dtype) if own.lipschitz is None else own.lipschitz
         bettor, leader = CoinBettor.start(own.initial_wealth), VaryingNormFTRL.start(zero)
         return ParameterFreeState(params, scale, self.geometry.init(zero), bettor, leader, zero, zero)
 
+    @precise
     def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
         return self.descend(state, jax.grad(loss)(params).ravel(), domain)
 
+    @precise
     def descend(self, state: ParameterFreeState, gradient: Vector, domain: Domain) -> tuple[Params, Any, StepInfo]:
         """One round, given the gradient at the last iterate."""
         metric = self.geometry.metric(state.norms)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._arrays import Values, as_optional_positive, as_positive, cast, divide, known, overrides, safe_sqrt
-from .._compiled import on_cpu
+from .._compiled import on_cpu, precise
 from .._lanes import when_batched
 from .._linalg import transposed
 from .._stages import QuadraticStage, Stage
@@ -79,6 +79,7 @@ class SemiONS(Learner):
         V, ridge = self.regularizer.init(params.size, params.size // taps_of(params), params.dtype)
         return SemiONSState(V, ridge, jnp.zeros(params.size, params.dtype))
 
+    @precise
     def update(
         self, state: SemiONSState, params: Params, loss: AffineLoss, domain: Domain
     ) -> tuple[Params, SemiONSState, StepInfo]:
@@ -87,6 +88,7 @@ class SemiONS(Learner):
         projection = domain.nearest(path[0], Factored(new.V), state.multiplier)
         return projection.point, new._replace(multiplier=projection.report.multiplier), info_of(projection)
 
+    @precise
     def update_many(self, state: SemiONSState, params: Params, losses: AffineLoss, domain: Domain) -> Rounds:
         if overrides(self, SemiONS, "update"):
             return super().update_many(state, params, losses, domain)
