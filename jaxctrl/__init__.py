@@ -5,7 +5,6 @@ from importlib.metadata import version as _version
 from ._compiled import jit
 from ._controller import Controller
 from ._costs import Absolute, ConvexCost, Cost, Huber, Quadratic, VaryingQuadratic
-from ._files import load_state, save_state
 from ._signals import (
     Adversary,
     Constant,
@@ -25,6 +24,7 @@ from .controllers._explore import drc_ons_unknown
 from .controllers._features import spectral_basis
 from .controllers._filtered_x import FilteredXLMS
 from .controllers._live import Live
+from .controllers._states import load_state, save_state
 from .domains._domain import Domain, Projection, Unconstrained
 from .domains._metrics import Diagonal, Factored
 from .domains._newton import Jacobian, ProjectionReport
@@ -38,6 +38,7 @@ from .evaluation._theory import Theorem, drc_ons_theorem, policy_class, semi_ons
 from .experiments import plants
 from .experiments._compare import compare
 from .experiments._gradients import tune, worst_disturbance
+from .experiments._load_sweep import load_sweep
 from .experiments._plots import plot_cost, plot_filter, plot_regret, plot_sweep, plot_trajectory
 from .experiments._storage import load_results, save_results
 from .experiments._summary import summary
@@ -142,6 +143,7 @@ __all__ = [
     "l1_operator_norm",
     "load_results",
     "load_state",
+    "load_sweep",
     "lqg",
     "lqr",
     "markov_parameters",

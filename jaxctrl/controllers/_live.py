@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from typing import Any
 
 import jax
@@ -14,9 +13,11 @@ from .._arrays import Values, as_key, as_limits, as_vector, expect
 from .._compiled import compiled, soon_on_host
 from .._controller import CompiledController
 from .._costs import Cost, check_cost
-from .._files import load_state, save_state
+from .._files import FilePath
 from .._lanes import without_rare_work
 from .._status import Fault, RunError, fault_if
+from ._settings import Settings, settings_of
+from ._states import read_state, write_state
 
 _RETRY = -1  # In place of a fault, where the step needs the whole program.
 
@@ -42,10 +43,14 @@ class Live:
         except ValueError:  # A recorded reference or cost runs out, which then has to be checked at every step.
             self._ends = True
         self._pending: tuple[np.ndarray, np.ndarray] | None = None  # The y and u of a step not yet finished.
-        self._packing = _Packing(controller.init(as_key(key)))
-        self._packed = self._packing.pack(self._packing.example)
+        self._compile_for(controller.init(as_key(key)))
+
+    def _compile_for(self, state: object) -> None:
+        controller = self._controller
+        self._packing = _Packing(state)
+        self._packed = self._packing.pack(state)
         # The configuration is compiled in and the state packed, since a call's cost is mostly per argument.
-        schedule = cost.schedule(*controller.signature)
+        schedule = self._cost.schedule(*controller.signature)
         examples = self._packed, np.zeros(self._dy, self._dtype), np.zeros(self._du, self._dtype)
         self._act = compiled(functools.partial(_act, controller, self._packing), jax.jit)
         update = functools.partial(_update, controller, schedule, self._packing)
@@ -90,15 +95,32 @@ class Live:
             raise RunError(Fault(fault), self.steps)
         self._packed, self.steps = packed, self.steps + 1
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state, at any point in a step. The file appears whole or not at all."""
-        save_state(path, self._stored())
+    def save(self, path: FilePath) -> None:
+        """Write the state, at any point in a step, with the controller's model and settings.
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Continue from a file that a `Live` with the same controller saved."""
-        stored = load_state(path, self._stored())
-        self._packed, self.steps = self._packing.pack(stored["state"]), int(stored["steps"])
-        self._pending = (np.asarray(stored["y"]), np.asarray(stored["u"])) if stored["pending"] else None
+        Args:
+            path: The file, which appears whole or not at all. An existing one keeps its mode, and a symbolic
+                link is followed.
+        """
+        write_state(path, self._stored(), self._settings)
+
+    def load(self, path: FilePath) -> None:
+        """Continue from a file that a `Live` with the same controller saved.
+
+        Args:
+            path: The file. If its controller differs from this one by more than rounding, a `ValueError` names
+                the setting, and the state stays as it was.
+        """
+        stored = read_state(path, self._stored(), self._settings)
+        if not self._packing.fits(stored["state"]):  # Its random key is of another implementation.
+            self._compile_for(stored["state"])
+        self._packed = self._packing.pack(stored["state"])
+        self.steps = int(stored["steps"])
+        self._pending = (stored["y"], stored["u"]) if stored["pending"] else None
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        return settings_of(self._controller)
 
     def _check(self, steps: int) -> None:
         self._controller.check(self._dy, self._du, steps)
@@ -119,9 +141,11 @@ class _Packing:
     """A pytree as one array per dtype."""
 
     def __init__(self, example: Any) -> None:
-        self.example = example
         self.leaves, self.structure = jax.tree.flatten(example)
         self.dtypes = list(dict.fromkeys(leaf.dtype for leaf in self.leaves))
+
+    def fits(self, tree: object) -> bool:
+        return [leaf.dtype for leaf in jax.tree.leaves(tree)] == [leaf.dtype for leaf in self.leaves]
 
     def pack(self, tree: Any) -> list[Array]:
         leaves = jax.tree.leaves(tree)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import pickle
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +12,18 @@ import jax
 import joblib
 import numpy as np
 import scipy.linalg  # noqa: F401
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from .._arrays import as_count
-from .._compiled import on_cpu
+from ._processes import in_every_process, own_share
+from ._threads import with_callers_settings
 
 Arrays = dict[str, np.ndarray]
 Tick = Callable[[float], None]
+Work = Callable[[np.ndarray, Tick], Arrays]
+Keep = Callable[[np.ndarray, Arrays], None]
 
 MAX_RESULT_BYTES = 8 * 2**30
 _HOST_BUDGET = 512 * 2**20  # For all batches in flight.
@@ -32,33 +33,61 @@ _CACHE_BUDGET = 5 * 2**20  # A CPU batch is quickest when what it touches per pa
 _BLAS = ThreadpoolController().select(user_api="blas")
 
 
+def devices() -> list[jax.Device]:  # pyright: ignore[reportInvalidTypeForm]
+    """Where this process's batches run: on the caller's mesh, or else its default device, or else all of its own."""
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty:
+        return _devices_without_mesh()
+    if mesh.is_multi_process:
+        raise ValueError(
+            "the mesh spans processes, but each runs batches of its own: set a mesh of jax.local_devices()"
+        )
+    return list(mesh.devices.flat)
+
+
+def _devices_without_mesh() -> list[jax.Device]:  # pyright: ignore[reportInvalidTypeForm]
+    default = jax.default_device.value
+    return jax.local_devices(backend=default) if default is None or isinstance(default, str) else [default]
+
+
 def workers() -> int:
     """XLA runs small operations on one core, so each core gets a thread with batches of its own."""
-    return joblib.cpu_count() if on_cpu() and jax.local_device_count() == 1 else 1
+    first, *others = devices()
+    return joblib.cpu_count() if first.platform == "cpu" and not others else 1
 
 
 def batch_size_for(count: int, lane_bytes: float, hot_bytes: float, requested: int | None) -> int:
     """Equal batches that fit in memory and keep every worker busy; a multiple of the device count."""
-    devices = jax.local_device_count()
+    first = devices()[0]
+    device_count = len(devices())
     if requested is not None:
         size = min(as_count(requested, "batch_size"), count)
     else:
-        if on_cpu():
-            most = min(_HOST_BUDGET / (workers() * devices) / lane_bytes, _CACHE_BUDGET / hot_bytes, 128)
+        if first.platform == "cpu":
+            most = min(_HOST_BUDGET / (workers() * device_count) / lane_bytes, _CACHE_BUDGET / hot_bytes, 128)
         else:
-            most = jax.local_devices()[0].memory_stats()["bytes_limit"] / 4 / lane_bytes
+            most = first.memory_stats()["bytes_limit"] / 4 / lane_bytes
         teams = workers() * jax.process_count()
-        size = math.ceil(count / (teams * math.ceil(count / (max(int(most), 1) * devices * teams))))
-    return devices * math.ceil(size / devices)
+        size = math.ceil(count / (teams * math.ceil(count / (max(int(most), 1) * device_count * teams))))
+    return device_count * math.ceil(size / device_count)
 
 
-def across_lanes(function: Callable[[Any], Any], in_turn: bool = False) -> Callable[[Any], Any]:
-    """Map over a leading axis, at once or `in_turn`. It is sharded if there are several devices."""
+def across_lanes(function: Callable[[Any], Any], in_turn: bool = False, spread: bool = True) -> Callable[[Any], Any]:
+    """Map over a leading axis, at once or `in_turn`. With `spread`, each device takes some of the lanes."""
     mapped = functools.partial(jax.lax.map, function) if in_turn else jax.vmap(function)
-    if jax.local_device_count() == 1:
+    if not spread:
         return mapped
-    mesh, lanes = Mesh(np.array(jax.local_devices()), "lanes"), PartitionSpec("lanes")
-    return jax.shard_map(mapped, mesh=mesh, in_specs=(lanes,), out_specs=lanes, check_vma=False)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        if len(_devices_without_mesh()) == 1:
+            return mapped
+        mesh = Mesh(np.array(_devices_without_mesh()), ("lanes",), axis_types=(AxisType.Auto,))
+    lanes = PartitionSpec(mesh.axis_names)
+    sharded = jax.shard_map(mapped, mesh=mesh, in_specs=(lanes,), out_specs=lanes, check_vma=False)
+    if not mesh.explicit_axes:
+        return sharded
+    # Along an explicit axis, `shard_map` takes only what is sharded already.
+    return lambda inputs: sharded(jax.sharding.reshard(inputs, PartitionSpec(mesh.explicit_axes)))
 
 
 @contextmanager
@@ -75,52 +104,48 @@ def progress_bar(total: float, unit: str, show: bool | None) -> Iterator[Tick]:
         yield tick
 
 
-def run_batches(
-    work: Callable[[np.ndarray, Tick], Arrays],
-    indices: np.ndarray,
-    size: int,
-    tick: Tick,
-    keep: Callable[[np.ndarray, Arrays], None],
-) -> None:
+def run_batches(work: Work, indices: np.ndarray, size: int, tick: Tick, keep: Keep) -> None:
     """Call `work` on batches of exactly `size` indices, and hand every index's results to `keep` once.
 
-    `work` reports progress per lane. Each process takes its share and receives the others' results.
+    `work` reports progress per lane. Each process takes its share, with a `size` of its own, and receives the
+    others' results.
     """
+    processes = jax.process_count()
+    if processes == 1:
+        return run_batches_here(work, indices, size, tick, keep)
+
+    def run_share() -> list[tuple[np.ndarray, Arrays]]:
+        finished = []
+        tick_for_all = lambda amount: tick(amount * processes)
+        run_batches_here(work, own_share(indices), size, tick_for_all, lambda *batch: finished.append(batch))
+        return finished
+
+    for share in in_every_process(run_share):
+        for batch, results in share:
+            keep(batch, results)
+
+
+def run_batches_here(work: Work, indices: np.ndarray, size: int, tick: Tick, keep: Keep) -> None:
+    """`run_batches` in this process alone."""
     batches = [indices[start : start + size] for start in range(0, len(indices), size)]
-    x64, processes = jax.config.read("jax_enable_x64"), jax.process_count()
-    stopping, finished = threading.Event(), []
+    stopping = threading.Event()
 
     def run(batch: np.ndarray) -> None:
         def report(amount: float) -> None:
             if stopping.is_set():
                 raise InterruptedError
-            tick(amount * len(batch) * processes)
+            tick(amount * len(batch))
 
-        with jax.enable_x64(x64):  # JAX's settings are per thread.
-            results = {name: values[: len(batch)] for name, values in work(np.resize(batch, size), report).items()}
-        keep(batch, results)
-        if processes > 1:
-            finished.append((batch, results))
+        padded = work(np.resize(batch, size), report)
+        keep(batch, {name: values[: len(batch)] for name, values in padded.items()})
 
     pool = ThreadPoolExecutor(workers())
     try:
         with _BLAS.limit(limits=1 if min(workers(), len(batches)) > 1 else None):
-            list(pool.map(run, batches[jax.process_index() :: processes]))
+            list(pool.map(with_callers_settings(run), batches))
     finally:  # So that Ctrl-C or one batch's error stops the others.
         stopping.set()
         pool.shutdown(cancel_futures=True)
-    if processes > 1:
-        for process, theirs in enumerate(exchange(finished)):
-            for batch, results in theirs if process != jax.process_index() else ():
-                keep(batch, results)
-
-
-def exchange(value: Any) -> list[Any]:
-    """Every process's value. It travels as bytes, since JAX would round float64 to float32."""
-    data = np.frombuffer(pickle.dumps(value), np.uint8)
-    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
-    gathered = multihost_utils.process_allgather(np.pad(data, (0, longest - len(data))))
-    return [pickle.loads(row.tobytes()) for row in gathered]
 
 
 def check_result_size(size: float, advice: str) -> None:

@@ -2,46 +2,136 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import os
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
 from .._arrays import as_host
-from .._files import check_format, write_atomically
+from .._files import FORMAT, FilePath, check_format, write_atomically
 from .._status import Fault
 
-FORMAT_VERSION = 1
 _LONGEST_LISTED = 100_000  # A longer array is recorded by its hash.
 
 FAULT_FLAGS = {"flag_values": list(map(int, Fault)), "flag_meanings": " ".join(fault.name for fault in Fault)}
 
+ROLE = "jaxctrl_role"  # The attribute of a variable that is bookkeeping: "fault", "fault_step" or "finished".
+
 _VERSIONS = {"jaxctrl_version": version("jaxctrl"), "jax_version": jax.__version__}
 
 
-def save_results(results: xr.Dataset, path: str | os.PathLike[str]) -> None:
-    """Write the results of `compare` or `sweep` as netCDF. The file appears whole or not at all."""
+def save_results(results: xr.Dataset, path: FilePath) -> None:
+    """Write results as netCDF, or raise a `ValueError` that names what netCDF cannot hold.
+
+    Args:
+        results: The Dataset from `compare`, `sweep` or `load_sweep`.
+        path: The file, which appears whole or not at all. An existing one keeps its mode, and a symbolic link is
+            followed.
+    """
     if not isinstance(results, xr.Dataset):
         raise ValueError(f"results must be the Dataset from compare or sweep, not a {type(results).__name__}")
-    stamped = results.assign_attrs(jaxctrl_format=FORMAT_VERSION)
-    write_atomically(path, bytes(stamped.to_netcdf(engine="h5netcdf")))
+    stamped = results.assign_attrs(jaxctrl_format=FORMAT)
+    for name, values in results.data_vars.items():
+        if widened(values.dtype) != values.dtype:
+            stamped[name] = values.astype(widened(values.dtype))
+    check_storable(stamped)
+    write_atomically(path, _as_netcdf(stamped))
 
 
-def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
-    """Read a file from `save_results`, checking its format. Plain `xarray.open_dataset` reads it too."""
+def load_results(path: FilePath) -> xr.Dataset:
+    """Read a file of results, checking its format. Plain `xarray.open_dataset` reads it too.
+
+    Args:
+        path: A file from `save_results`, or a sweep's `results.nc`. For a sweep's folder, use `load_sweep`.
+
+    Returns:
+        The Dataset that was saved.
+    """
+    if os.path.isdir(path):
+        raise ValueError(f"path {path} is a folder: read a sweep's finished points with load_sweep")
     try:
         results = xr.load_dataset(path, engine="h5netcdf")
     except FileNotFoundError:
         raise
     except OSError as error:
         raise ValueError(f"{path} is not a whole netCDF file: {error}") from None
-    check_format(results.attrs.get("jaxctrl_format"), FORMAT_VERSION, path)
+    if check_format(results.attrs.get("jaxctrl_format"), path) == 1:
+        dtypes = {str(name): values.dtype for name, values in results.data_vars.items()}
+        for name, role in roles_in_format_1(dtypes).items():
+            results[name].attrs[ROLE] = role
     return results
+
+
+def role_attrs(role: str | None) -> dict[str, object]:
+    """The attributes of a variable with this role. A plain result has none."""
+    if role is None:
+        return {}
+    return {ROLE: role, **(FAULT_FLAGS if role == "fault" else {})}
+
+
+def roles_in_format_1(dtypes: Mapping[str, np.dtype]) -> dict[str, str]:
+    """Format 1 stored no roles, but there a run's status is a pair of integers, `*fault` and `*fault_step`."""
+    roles = {}
+    for name, dtype in dtypes.items():
+        step = f"{name}_step"
+        if name.rpartition("_")[2] == "fault" and step in dtypes and dtype == dtypes[step] == np.int32:
+            roles[name] = "fault"
+            roles[step] = "fault_step"
+    return roles
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The dtype, or one that files can hold without loss in place of bfloat16, int4 and the like."""
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        return np.dtype(np.float32)
+    if jnp.issubdtype(dtype, jnp.integer) and dtype.kind == "V":
+        return np.dtype(np.int8)
+    return dtype
+
+
+def check_storable(results: xr.Dataset) -> None:
+    """Refuse, by name, what would not come back from netCDF. It tries one number of each variable, and all text."""
+    texts = {dim for values in results.variables.values() if values.dtype.kind in "OSU" for dim in values.dims}
+    skeleton = xr.Dataset(attrs=results.attrs)
+    for name, values in results.variables.items():
+        is_text = values.dtype.kind in "OSU"
+        # Numbers get dimensions of their own where those of the text are long.
+        first = values.isel({dim: slice(1) for dim in values.dims if not is_text})
+        dims = [f"{dim}_cut" if dim in texts and not is_text else dim for dim in values.dims]
+        skeleton[name] = xr.Variable(dims, first.values, values.attrs)
+    if (fault := _round_trip_fault(skeleton)) is None:
+        return
+    for name in (*results.dims, *results.variables):
+        if cause := _round_trip_fault(xr.Dataset({name: 0})):
+            raise ValueError(f"the name {name!r} cannot be stored in netCDF, so choose another: {cause}")
+    for name, values in skeleton.variables.items():
+        if cause := _round_trip_fault(xr.Dataset({name: values})):
+            what = "labels" if values.dtype.kind in "OSU" else f"{values.dtype} values or the attributes"
+            raise ValueError(f"the {what} of {name!r} cannot be stored in netCDF: {cause}")
+    raise ValueError(f"the results cannot be stored in netCDF: {fault}")
+
+
+def _round_trip_fault(dataset: xr.Dataset) -> str | None:
+    try:
+        back = xr.load_dataset(io.BytesIO(_as_netcdf(dataset)), engine="h5netcdf")
+    except Exception as error:  # Three libraries are at work, each with errors of its own.
+        return str(error) or type(error).__name__
+    for name, values in dataset.variables.items():
+        if name not in back.variables or not back.variables[name].equals(values):
+            return "it would come back changed"
+    return None
+
+
+def _as_netcdf(dataset: xr.Dataset) -> bytes:
+    return bytes(dataset.to_netcdf(engine="h5netcdf"))
 
 
 def unskippable(values: np.ndarray) -> np.ndarray:
@@ -52,7 +142,7 @@ def unskippable(values: np.ndarray) -> np.ndarray:
 def provenance(experiment: dict[str, Any]) -> dict[str, Any]:
     """The attributes that every result carries."""
     return dict(
-        jaxctrl_format=FORMAT_VERSION,
+        jaxctrl_format=FORMAT,
         **_VERSIONS,
         backend=jax.default_backend(),
         x64=int(jax.config.read("jax_enable_x64")),
