@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
+from jaxctrl.experiments._batches import run_batches
 
 
 def test_a_sweep_equals_a_loop_and_traces_once_per_shape():
@@ -74,6 +77,40 @@ def test_progress_shows_the_time_left(capsys):
     assert "100%" in (shown := capsys.readouterr().err) and "<00:00" in shown
 
 
+@pytest.mark.parametrize(
+    ("setting", "value"), [(jax.default_prng_impl, "rbg"), (jax.threefry_partitionable, False)], ids=["rbg", "threefry"]
+)
+def test_a_sweep_draws_the_callers_random_numbers(setting, value):
+    def fn(seed):
+        return jax.random.key_data(jax.random.split(jax.random.key(seed)))
+
+    with setting(value):
+        assert (jc.sweep(fn, seed=4, batch_size=1).value == np.stack([fn(seed) for seed in range(4)])).all()
+
+
+def test_workers_have_the_callers_settings():
+    def settings():
+        return dict(jax.config.values), jax.sharding.get_mesh()
+
+    def work(batch, tick):
+        seen.append(settings())
+        return {}
+
+    seen = []
+    with (
+        jax.default_matmul_precision("bfloat16"),
+        jax.numpy_rank_promotion("warn"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.debug_nans(True),
+        jax.disable_jit(),
+        jax.default_device(jax.devices()[0]),
+        jax.transfer_guard_device_to_host("log"),
+        jax.set_mesh(jax.make_mesh((1,), ("x",))),
+    ):
+        run_batches(work, np.arange(2), 1, lambda _: None, lambda *_: None)
+        assert seen == [settings()] * 2
+
+
 def start(*arguments, **environment):
     command = [sys.executable, problems.HERE / "study.py", *map(str, arguments)]
     return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment)
@@ -97,16 +134,39 @@ def test_a_killed_sweep_resumes(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_processes_of_two_devices_give_the_same_results(tmp_path):
+@pytest.mark.parametrize("devices", [(1, 1), (2, 3)], ids=["cores", "devices"])
+def test_unequal_processes_give_the_same_results_and_refuse_together(devices, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    processes = [start("distributed", tmp_path, port, rank, JAX_NUM_CPU_DEVICES="2") for rank in range(2)]
+    shutil.copytree(problems.HERE / "stored" / "sweep-format-1", tmp_path / "old")
+    machines = [dict(JAX_NUM_CPU_DEVICES=str(devices[rank]), LOKY_MAX_CPU_COUNT=str(rank + 1)) for rank in range(2)]
+    processes = [start("distributed", tmp_path, port, rank, **machines[rank]) for rank in range(2)]
     try:
         assert [process.wait(200) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
+    expected = dict(sweep=study.swept(), resumed=study.swept(), compare=study.compared())
+    expected["single"] = jc.sweep(lambda x: x, x=[1.0])
+    causes = dict(
+        function="different experiments",
+        axes="different experiments",
+        argument="must be a non-empty",
+        folder="holds other files",
+        batch="the disk is full",
+    )
     for rank in range(2):
-        for name, expected in zip(("sweep", "compare"), (study.swept(), study.compared()), strict=True):
-            xr.testing.assert_allclose(jc.load_results(tmp_path / f"{name}-{rank}.nc"), expected, rtol=1e-8, atol=1e-8)
+        for name, results in expected.items():
+            xr.testing.assert_allclose(jc.load_results(tmp_path / f"{name}-{rank}.nc"), results, rtol=1e-8, atol=1e-8)
+        errors = json.loads((tmp_path / f"errors-{rank}.json").read_text())
+        assert all(cause in errors[name] for name, cause in causes.items()), errors
+    assert not (tmp_path / "unused").exists()
+
+
+@pytest.mark.slow
+def test_a_mesh_or_a_default_device_changes_no_result(tmp_path):
+    assert start("meshes", tmp_path, JAX_NUM_CPU_DEVICES="4").wait() == 0
+    for name, expected in dict(sweep=study.swept(), compare=study.compared()).items():
+        for path in tmp_path.glob(f"{name}-*.nc"):
+            xr.testing.assert_allclose(jc.load_results(path), expected, rtol=1e-8, atol=1e-8)

@@ -59,7 +59,8 @@ def workers() -> int:
 def batch_size_for(count: int, lane_bytes: float, hot_bytes: float, requested: int | None) -> int:
     """Equal batches that fit in memory and keep every worker busy; a multiple of the device count."""
     first = devices()[0]
-    device_count = len(devices())
+    # Under explicit axes, every device holds every lane.
+    device_count = 1 if jax.sharding.get_abstract_mesh().explicit_axes else len(devices())
     if requested is not None:
         size = min(as_count(requested, "batch_size"), count)
     else:
@@ -75,19 +76,16 @@ def batch_size_for(count: int, lane_bytes: float, hot_bytes: float, requested: i
 def across_lanes(function: Callable[[Any], Any], in_turn: bool = False, spread: bool = True) -> Callable[[Any], Any]:
     """Map over a leading axis, at once or `in_turn`. With `spread`, each device takes some of the lanes."""
     mapped = functools.partial(jax.lax.map, function) if in_turn else jax.vmap(function)
-    if not spread:
-        return mapped
     mesh = jax.sharding.get_abstract_mesh()
+    # On explicit axes, `shard_map` refuses a function that closes over any array made under the mesh.
+    if not spread or mesh.explicit_axes:
+        return mapped
     if mesh.empty:
-        if len(_devices_without_mesh()) == 1:
-            return mapped
         mesh = Mesh(np.array(_devices_without_mesh()), ("lanes",), axis_types=(AxisType.Auto,))
+    if mesh.size == 1:
+        return mapped
     lanes = PartitionSpec(mesh.axis_names)
-    sharded = jax.shard_map(mapped, mesh=mesh, in_specs=(lanes,), out_specs=lanes, check_vma=False)
-    if not mesh.explicit_axes:
-        return sharded
-    # Along an explicit axis, `shard_map` takes only what is sharded already.
-    return lambda inputs: sharded(jax.sharding.reshard(inputs, PartitionSpec(mesh.explicit_axes)))
+    return jax.shard_map(mapped, mesh=mesh, in_specs=(lanes,), out_specs=lanes, check_vma=False)
 
 
 @contextmanager

@@ -70,7 +70,7 @@ class Block:
         return np.ravel_multi_index(np.ix_(*(group.positions for group in self.groups.values())), shape).ravel()
 
     def batch_size(self, requested: int | None) -> int:
-        avals: Iterator[Any] = (value.aval for step in _equations(self.jaxpr) for value in step.outvars)
+        avals: list[Any] = [value.aval for step in _equations(self.jaxpr) for value in step.outvars]
         lane = sum(heapq.nlargest(8, (aval.size * aval.dtype.itemsize for aval in avals))) + 1024
         if lane > _MAX_LANE_BYTES:
             raise ValueError(f"fn needs about {lane / 2**30:.3g} GB at one point, past the limit of 16 GB")
@@ -148,8 +148,8 @@ def _blocks(fn: Function, groups: dict[str, Group]) -> Iterator[Block]:
 
 def _sizes(fn: Function, groups: dict[str, Group], error: Exception) -> list[str]:
     """The axes of whole numbers that fn cannot be traced without knowing, given its error when it knew none."""
-    whole = [name for name, group in groups.items() if group.whole is not None]
-    firsts = {name: Group(groups[name].positions[:1], None, int(groups[name].stacked[0])) for name in whole}
+    whole = {name: group.whole for name, group in groups.items() if group.whole is not None}
+    firsts = {name: Group(groups[name].positions[:1], None, int(values[0])) for name, values in whole.items()}
 
     def error_without(name: str) -> Exception | None:
         try:
@@ -210,15 +210,8 @@ def _points(
 
 def _uses_the_mesh(jaxpr: Jaxpr) -> bool:
     """Whether fn shards its own arrays over the caller's mesh, which then has no axis left for the lanes."""
-    if jax.sharding.get_abstract_mesh().empty:
-        return False
-    values = [*jaxpr.constvars, *jaxpr.invars]
-    for step in _equations(jaxpr):
-        if step.primitive.name in ("shard_map", "sharding_constraint"):
-            return True
-        values += step.outvars
-    shardings = (getattr(value.aval, "sharding", None) for value in values)
-    return any(sharding is not None and any(sharding.spec) for sharding in shardings)
+    shards = any(step.primitive.name in ("shard_map", "sharding_constraint") for step in _equations(jaxpr))
+    return shards and not jax.sharding.get_abstract_mesh().empty
 
 
 def _equations(jaxpr: Jaxpr, closed: str = "") -> Iterator[JaxprEqn]:
