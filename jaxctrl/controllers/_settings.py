@@ -6,6 +6,7 @@ leaves older files valid.
 """
 
 import dataclasses
+import enum
 import functools
 import math
 import operator
@@ -68,7 +69,7 @@ def _first_steps(learner: Optax, target: Array | np.ndarray) -> Array:
 
 
 def _optax_arguments(learner: Optax) -> dict[str, object]:
-    return dict(learner.options) | learner.hyperparameters
+    return dict(learner.options, **learner.hyperparameters)
 
 
 def _optax_name(learner: Optax) -> object:
@@ -221,7 +222,7 @@ def _parts(value: object) -> tuple[str, Mapping[str, object]]:
         return "", {str(index): item for index, item in enumerate(value)}
     if isinstance(value, functools.partial):
         return "", {"": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, np.dtype):
+    if isinstance(value, np.dtype | enum.Enum):
         return value.name, {}
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         # A function goes by its bare name, since its module and address change from program to program.
@@ -256,7 +257,7 @@ def _agree(stored: np.ndarray, own: np.ndarray, probed: bool) -> bool:
         return False
     if stored.dtype.kind not in "fc" or own.dtype.kind not in "fc":
         return bool(np.array_equal(stored, own))
-    coarse = min(stored.real.itemsize, own.real.itemsize) < 8
+    coarse = min(np.finfo(stored.dtype).bits, np.finfo(own.dtype).bits) < 64
     rounding = _FLOAT32_ROUNDING if coarse else _FLOAT64_ROUNDING
     if probed:
         rounding *= _PROBE_LEEWAY

@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -99,27 +99,28 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 def check_storable(results: xr.Dataset) -> None:
     """Refuse, by name, what would not come back from netCDF. It tries one number of each variable, and all text."""
-    texts = {dim for values in results.variables.values() if values.dtype.kind in "OSU" for dim in values.dims}
-    skeleton = xr.Dataset(attrs=results.attrs)
-    for name, values in results.variables.items():
-        is_text = values.dtype.kind in "OSU"
-        # Numbers get dimensions of their own where those of the text are long.
-        first = values.isel({dim: slice(1) for dim in values.dims if not is_text})
-        dims = [f"{dim}_cut" if dim in texts and not is_text else dim for dim in values.dims]
-        skeleton[name] = xr.Variable(dims, first.values, values.attrs)
-    if (fault := _round_trip_fault(skeleton)) is None:
+    samples: dict[Hashable, xr.Variable] = {dim: xr.Variable((), 0) for dim in results.dims}
+    for index, (name, variable) in enumerate(results.variables.items()):
+        tried = variable if _is_text(variable) else variable.isel({dim: slice(1) for dim in variable.dims})
+        own_dims = [f"jaxctrl_{index}_{axis}" for axis in range(tried.ndim)]
+        samples[name] = xr.Variable(own_dims, tried.values, variable.attrs)
+    if (fault := _round_trip_fault(samples, results.attrs)) is None:
         return
-    for name in (*results.dims, *results.variables):
-        if cause := _round_trip_fault(xr.Dataset({name: 0})):
+    for name, sample in samples.items():
+        if cause := _round_trip_fault({name: xr.Variable((), 0)}, {}):
             raise ValueError(f"the name {name!r} cannot be stored in netCDF, so choose another: {cause}")
-    for name, values in skeleton.variables.items():
-        if cause := _round_trip_fault(xr.Dataset({name: values})):
-            what = "labels" if values.dtype.kind in "OSU" else f"{values.dtype} values or the attributes"
+        if cause := _round_trip_fault({name: sample}, {}):
+            what = "labels" if _is_text(sample) else f"{sample.dtype} values or the attributes"
             raise ValueError(f"the {what} of {name!r} cannot be stored in netCDF: {cause}")
     raise ValueError(f"the results cannot be stored in netCDF: {fault}")
 
 
-def _round_trip_fault(dataset: xr.Dataset) -> str | None:
+def _is_text(variable: xr.Variable) -> bool:
+    return variable.dtype.kind in "OSU"
+
+
+def _round_trip_fault(variables: Mapping[Hashable, xr.Variable], attrs: Mapping[Hashable, object]) -> str | None:
+    dataset = xr.Dataset(variables, attrs=attrs)
     try:
         back = xr.load_dataset(io.BytesIO(_as_netcdf(dataset)), engine="h5netcdf")
     except Exception as error:  # Three libraries are at work, each with errors of its own.

@@ -60,7 +60,7 @@ def sweep(
     for batch in itertools.chain(*stored):
         table.keep(batch.points, batch.results)
     del stored
-    with progress_bar(np.count_nonzero(~table.done), "point", progress) as tick:
+    with progress_bar(int(np.count_nonzero(~table.done)), "point", progress) as tick:
         for block in study.blocks:
             study.finish(block, table, tick)
 

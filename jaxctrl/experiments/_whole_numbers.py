@@ -15,10 +15,13 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 Interval = tuple[int, int]
 
-_FAR = 2**128  # Beyond every dtype. Intervals stop here, so that powers of powers stay cheap.
+_FAR = 2**128  # Beyond every dtype. A larger number counts as unknown, so that powers of powers stay cheap.
 
-# These give the right low bits even after an overflow, and the low bits are all that a random key takes.
-_MODULAR = {"add", "sub", "mul", "neg", "integer_pow", "random_seed"}
+_UNKNOWN = (-_FAR, _FAR)
+_FEW = 64  # An axis of up to this many values can be followed one value at a time.
+
+# These give the right low bits even after an overflow, so their result is right if it is in range again.
+_MODULAR = {"add", "sub", "mul", "neg", "integer_pow", "select_n"}
 
 
 class _Span(NamedTuple):
@@ -32,12 +35,17 @@ class _Differs(Exception):
 
 
 def unsafe_axes(jaxpr: Jaxpr, values: Mapping[str, np.ndarray]) -> frozenset[str]:
-    """The axes behind the first operation that could differ from Python's. `values` are the first arguments'."""
+    """The axes behind an operation that could differ from Python's. `values` are the first arguments'."""
     spans = [_Span((int(each.min()), int(each.max())), frozenset([name])) for name, each in values.items()]
     try:
         _require_in_range(jaxpr.outvars, _follow(jaxpr, spans))
     except _Differs as found:
-        return found.axes
+        # Intervals overstate, above all for a power, but that of a single value is exact.
+        name = next((name for name in sorted(found.axes) if 1 < len(values[name]) <= _FEW), None)
+        if name is None:
+            return found.axes
+        each = (unsafe_axes(jaxpr, {**values, name: value[None]}) for value in values[name])
+        return next(filter(None, each), frozenset())
     return frozenset()
 
 
@@ -46,44 +54,64 @@ def _follow(jaxpr: Jaxpr, arguments: Sequence[_Span | None]) -> list[_Span | Non
     spans: dict[Var, _Span | None] = dict(zip(jaxpr.invars, arguments, strict=False))
 
     def read(atom: Var | Literal) -> _Span | None:
-        if not isinstance(atom, Literal):
-            return spans.get(atom)
-        return _Span((int(atom.val), int(atom.val)), frozenset()) if _limits(atom) else None
+        return _constant(atom) if isinstance(atom, Literal) else spans.get(atom)
 
-    for equation in jaxpr.eqns:
+    for previous, equation in zip([None, *jaxpr.eqns], jaxpr.eqns, strict=False):
         operands = [read(atom) for atom in equation.invars]
+        if previous and (previous.primitive.name, equation.primitive.name) == ("mul", "shift_right_logical"):
+            _check_power(read(previous.outvars[0]), operands[0])
         if any(operands):
             spans.update(zip(equation.outvars, _apply(equation, operands), strict=False))
     return [read(atom) for atom in jaxpr.outvars]
 
 
+def _constant(literal: Literal) -> _Span | None:
+    limits = _limits(literal)
+    if limits is None:
+        return None
+    value = int(literal.val)
+    maybe_negative = limits[0] == 0 and value > limits[1] // 2 + 1  # Beside an unsigned number, JAX wraps -1.
+    return _Span(_UNKNOWN if maybe_negative else (value, value), frozenset())
+
+
+def _check_power(squared_base: _Span | None, exponent: _Span | None) -> None:
+    """JAX takes a power by squaring the base and halving the exponent, six times only: its 2**64 is 1."""
+    if squared_base is None or exponent is None or not (squared_base.axes | exponent.axes):
+        return
+    if _size(squared_base.interval) > 1 and exponent.interval[1] >= 64:
+        raise _Differs(squared_base, exponent)
+
+
 def _apply(equation: JaxprEqn, operands: list[_Span | None]) -> list[_Span | None]:
     name = equation.primitive.name
+    if name == "jit":
+        divisor = operands[-1] if equation.params["name"] in ("remainder", "divmod") else None
+        if divisor and divisor.axes and _leaves_the_integers("rem", [divisor.interval]):
+            raise _Differs(divisor)  # JAX would divide by 1 in place of 0.
+        return _follow(equation.params["jaxpr"].jaxpr, operands)
+    if name == "random_seed":  # A key takes only the low bits.
+        return []
     known = [span for span in operands if span is not None]
+    axes = frozenset[str]().union(*(span.axes for span in known))
+    bodies = list(_bodies(equation, operands))
     limits = _limits(equation.outvars[0]) if len(equation.outvars) == 1 else None
-    scalar = limits is not None and len(known) == len(operands)
-    if name == "jit" and scalar and equation.params["name"] == "_power":
-        name = "power"  # JAX squares the base six times whatever the exponent, which would look like an overflow.
-    elif name == "jit":
-        return _follow(next(iter(jaxprs_in_params(equation.params))), operands) if _has_axes(known) else []
-
-    if not (name in _MODULAR and (scalar or name == "random_seed")):
+    if bodies or limits is None or len(known) < len(operands):
         _require_in_range(equation.invars, operands)
-    if bodies := list(_bodies(equation, operands)) if name != "power" else []:
-        for body, arguments in bodies if _has_axes(known) else ():
+        for body, arguments in bodies if axes else []:
             _require_in_range(body.outvars, _follow(body, arguments))
         return []
-    if limits is None or not scalar:
-        return []
 
+    if name not in _MODULAR:
+        _require_in_range(equation.invars, operands)
     intervals = [span.interval for span in known]
-    if _leaves_the_integers(name, intervals) and _has_axes(known):
+    if axes and _leaves_the_integers(name, intervals):
         raise _Differs(*known)
     if name == "integer_pow":
         intervals.append((equation.params["y"], equation.params["y"]))
     low, high = _RULES[name](*intervals) if name in _RULES else limits
-    result = _Span((max(low, -_FAR), min(high, _FAR)), frozenset().union(*(span.axes for span in known)))
-    return [result if limits != (0, 1) else result._replace(interval=limits)]
+    if limits == (0, 1) and not 0 <= low <= high <= 1:  # A boolean.
+        low, high = limits
+    return [_Span((low, high) if _size((low, high)) < _FAR else _UNKNOWN, axes)]
 
 
 def _bodies(equation: JaxprEqn, operands: list[_Span | None]) -> Iterator[tuple[Jaxpr, list[_Span | None]]]:
@@ -99,10 +127,6 @@ def _bodies(equation: JaxprEqn, operands: list[_Span | None]) -> Iterator[tuple[
             yield body, operands[len(operands) - len(body.invars) :]
 
 
-def _has_axes(spans: list[_Span]) -> bool:
-    return any(span.axes for span in spans)
-
-
 def _limits(atom: Var | Literal) -> Interval | None:
     """The range of a scalar integer or boolean."""
     aval: Any = atom.aval
@@ -114,10 +138,11 @@ def _limits(atom: Var | Literal) -> Interval | None:
 
 
 def _require_in_range(atoms: Sequence[Var | Literal], spans: Sequence[_Span | None]) -> None:
+    from_axes = [span for span in spans if span and span.axes]
     for atom, span in zip(atoms, spans, strict=True):
         limits = _limits(atom)
-        if span and span.axes and limits and not limits[0] <= span.interval[0] <= span.interval[1] <= limits[1]:
-            raise _Differs(span)
+        if span and limits and from_axes and not limits[0] <= span.interval[0] <= span.interval[1] <= limits[1]:
+            raise _Differs(span) if span.axes else _Differs(*from_axes)
 
 
 def _leaves_the_integers(name: str, intervals: list[Interval]) -> bool:
@@ -125,7 +150,7 @@ def _leaves_the_integers(name: str, intervals: list[Interval]) -> bool:
     low, high = intervals[-1]
     if name in ("div", "rem"):
         return low <= 0 <= high
-    return low < 0 and (name == "power" or name.startswith("shift"))
+    return low < 0 and name.startswith("shift")
 
 
 def _at_corners(function: Callable[..., int]) -> Callable[..., Interval]:
@@ -153,8 +178,7 @@ def _power(base: Interval, exponent: Interval) -> Interval:
     if base[0] >= 0:
         return _at_corners(lambda a, n: a ** _count(n))(base, exponent)
     largest = _size(base) ** _count(exponent[1])
-    even = exponent[0] == exponent[1] and exponent[0] % 2 == 0
-    return 0 if even else -largest, largest
+    return -largest, largest
 
 
 def _quotient(dividend: Interval, divisor: Interval) -> Interval:
@@ -172,32 +196,51 @@ def _bitwise(*intervals: Interval) -> Interval:
     return -top if low < 0 else 0, top - 1
 
 
+def _exact_or(function: Callable[[int, int], int], bound: Callable[..., Interval]) -> Callable[..., Interval]:
+    """The function's own result for single values, and otherwise a bound."""
+
+    def rule(left: Interval, right: Interval) -> Interval:
+        single = left[0] == left[1] and right[0] == right[1]
+        return _at_corners(lambda a, b: int(function(a, b)))(left, right) if single else bound(left, right)
+
+    return rule
+
+
+def _either(*_: Interval) -> Interval:
+    return 0, 1
+
+
+def _shift_right(value: Interval, shift: Interval) -> Interval:
+    return _at_corners(lambda a, n: a >> _count(n))(value, shift)
+
+
 def _shift_right_logical(value: Interval, shift: Interval) -> Interval:
-    return (0, value[1]) if value[0] >= 0 else (-_FAR, _FAR)
+    return _shift_right(value, shift) if value[0] >= 0 else _UNKNOWN
 
 
 _RULES: dict[str, Callable[..., Interval]] = {
     "add": _at_corners(operator.add),
     "sub": _at_corners(operator.sub),
     "mul": _at_corners(operator.mul),
-    "neg": _at_corners(operator.neg),
-    "not": _at_corners(operator.invert),
+    "neg": _at_corners(lambda a: -a),
+    "not": _at_corners(lambda a: ~a),
     "max": _at_corners(max),
     "min": _at_corners(min),
     "abs": lambda value: (max(value[0], -value[1], 0), _size(value)),
     "sign": _at_corners(lambda a: (a > 0) - (a < 0)),
     "square": lambda value: _power(value, (2, 2)),
-    "power": _power,
     "integer_pow": _power,
     "div": _quotient,
     "rem": _remainder,
-    "and": _bitwise,
-    "or": _bitwise,
-    "xor": _bitwise,
+    "eq": _exact_or(operator.eq, _either),
+    "ne": _exact_or(operator.ne, _either),
+    "and": _exact_or(operator.and_, _bitwise),
+    "or": _exact_or(operator.or_, _bitwise),
+    "xor": _exact_or(operator.xor, _bitwise),
     "shift_left": _at_corners(lambda a, n: a << _count(n)),
-    "shift_right_arithmetic": _at_corners(lambda a, n: a >> _count(n)),
+    "shift_right_arithmetic": _shift_right,
     "shift_right_logical": _shift_right_logical,
-    "select_n": lambda _, *cases: _hull(*cases),
+    "select_n": lambda which, *cases: _hull(*(cases[max(which[0], 0) : which[1] + 1] or cases)),
     "clamp": _hull,
     "convert_element_type": _hull,
     "copy": _hull,
