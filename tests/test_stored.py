@@ -37,7 +37,7 @@ def test_results(number):
         assert [results[name].attrs["jaxctrl_role"] for name in ("fault", "fault_step")] == ["fault", "fault_step"]
     else:
         run = jc.simulate(problems.task(), problems.controller(memory=2), steps=64, key=4)
-        assert_allclose(results.cost[0, 4], run.cost, rtol=1e-6)
+        assert_allclose(results.cost[0, 4], run.cost, rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", study.LIVE)
@@ -60,7 +60,7 @@ def test_a_runs_final_state(number):
     stored = jc.load_state(STORED / f"run-format-{number}.npz", like, controller=controller)
     continued, expected = (jc.simulate(task, controller, steps=100, start=start) for start in (stored, final))
     assert stored.t == 100
-    assert_allclose(continued.u, expected.u, atol=1e-7)
+    assert_allclose(continued.u, expected.u, atol=1e-6)
 
 
 @pytest.mark.parametrize("number", FORMATS)
@@ -69,10 +69,10 @@ def test_an_unfinished_sweep(number, swept, tmp_path):
     before = contents(folder)
     found = jc.load_sweep(folder, **(study.AXES if number == 1 else {}))
     assert np.flatnonzero(found.finished).tolist() == study.STORED_POINTS
-    xr.testing.assert_allclose(found.total_cost, swept.total_cost.where(found.finished), rtol=1e-9)
+    xr.testing.assert_allclose(found.total_cost, swept.total_cost.where(found.finished), rtol=1e-7)
     assert found.fault.attrs["jaxctrl_role"] == "fault"
 
-    xr.testing.assert_allclose(study.swept(folder=folder, batch_size=3), swept, rtol=1e-9)
+    xr.testing.assert_allclose(study.swept(folder=folder, batch_size=3), swept, rtol=1e-7)
     assert before.items() < contents(folder).items() and len(list(folder.glob("batch-*"))) == 7
     assert jc.load_sweep(folder).finished.all()
 

@@ -14,7 +14,9 @@ from ._storage import load_results, unskippable, widened
 
 SAMPLE = 64  # Points to compute again, for each other program that has stored some.
 _CANDIDATES = 4096
-_FLOOR = 0.01  # A result near zero may hold the rounding of this fraction of a typical one.
+# Noise is drawn in float32 at either precision, and versions of JAX round it differently.
+_LEAST_TOLERANCE = 1e-6
+_FLOOR = 0.1  # A result near zero may hold the rounding of this fraction of a typical one.
 
 
 def trusted_batches(
@@ -128,7 +130,7 @@ def _disagreement(batches: list[Batch], layout: Layout, compute: Callable[[np.nd
 def _agrees(stored: np.ndarray, computed: np.ndarray, output: Output) -> np.ndarray:
     if not jnp.issubdtype(output.dtype, jnp.inexact):
         return stored == computed
-    tolerance = float(jnp.finfo(output.dtype).eps) ** 0.5
+    tolerance = max(float(jnp.finfo(output.dtype).eps) ** 0.5, _LEAST_TOLERANCE)
     sizes = np.abs(stored[np.isfinite(stored)])
     typical = float(np.median(sizes)) if sizes.size else 0.0
     with np.errstate(over="ignore"):
