@@ -90,7 +90,8 @@ def _sharded_by_compiler(function: Callable[..., T], args: tuple[Any, ...], kwar
         args, kwargs = eqx.combine(arrays, rest)
         return function(*args, **kwargs)
 
-    return auto_axes(on_arrays, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, PartitionSpec()))(arrays)
+    automatic: Any = auto_axes(on_arrays, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, PartitionSpec()))
+    return automatic(arrays)
 
 
 def jit(function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()) -> Callable[P, T]:

@@ -35,6 +35,11 @@ class Cost(eqx.Module):
         return True
 
     @property
+    def kinked(self) -> bool:
+        """Whether its slope jumps, or may nearly do so."""
+        return isinstance(self, Huber | Absolute)
+
+    @property
     def duration(self) -> int | None:
         """How many steps it has, if it ends."""
         return None if self.reference is None else self.reference.duration

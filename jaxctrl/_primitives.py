@@ -59,8 +59,10 @@ def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:
 @contextlib.contextmanager
 def float64_now() -> Iterator[None]:
     """Compute at once, even while a program is being traced, with float64 on a device that has it."""
-    host = jax.default_device("cpu") if jax.default_backend() == "tpu" else contextlib.nullcontext()
-    with jax.core.eval_context(), jax.enable_x64(True), host:
+    with jax.core.eval_context(), jax.enable_x64(True), contextlib.ExitStack() as on_host:
+        if jax.default_backend() == "tpu":
+            on_host.enter_context(jax.set_mesh(None))
+            on_host.enter_context(jax.default_device("cpu"))
         yield
 
 

@@ -65,11 +65,16 @@ def distributed(folder, port, rank):
 
         return jax.pure_callback(check, x, x, vmap_method="sequential")
 
+    def pushed(size):
+        return jc.Task(problems.plant(), problems.cost(), jc.Adversary(lambda seen: size * jnp.cos(seen.x)))
+
     refused = {
         "function": lambda: jc.sweep(lambda x: (rank + 1.0) * x, x=[1.0, 2.0], folder=folder / "unused"),
         "axes": lambda: jc.sweep(lambda x: x, x=[1.0, 2.0 + rank]),
         "argument": lambda: jc.sweep(lambda x: x, x=[1.0] * rank),
         "folder": lambda: jc.sweep(lambda x: x, x=[1.0], folder=folder / ("taken" if rank else "unused")),
+        "comparison": lambda: jc.compare(pushed(rank + 1.0), {"idle": jc.static_feedback(0.0)}, steps=9, seeds=2),
+        "seeds": lambda: jc.compare(pushed(1.0), {"idle": jc.static_feedback(0.0)}, steps=9, seeds=rank),
         "batch": lambda: jc.sweep(fails_late, x=np.arange(4.0)),
     }
     errors = {}

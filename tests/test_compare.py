@@ -50,14 +50,14 @@ def test_results_open_with_plain_xarray_and_say_how_they_were_made(results, tmp_
     (tmp_path / "cut.nc").write_bytes((tmp_path / "new" / "results.nc").read_bytes()[:2000])
     with pytest.raises(ValueError, match="not a whole netCDF file"):
         jc.load_results(tmp_path / "cut.nc")
-    results.assign_attrs(jaxctrl_format=2).to_netcdf(tmp_path / "later.nc")
-    with pytest.raises(ValueError, match="format 2"):
+    results.assign_attrs(jaxctrl_format=3).to_netcdf(tmp_path / "later.nc")
+    with pytest.raises(ValueError, match="format 3"):
         jc.load_results(tmp_path / "later.nc")
 
 
 def test_results_in_the_first_format_open_whole(results):
     stored = jc.load_results(problems.HERE / "stored" / "results-format-1.nc")
-    xr.testing.assert_allclose(stored, results, rtol=1e-6, atol=1e-6)
+    xr.testing.assert_allclose(stored, results.drop_vars("regret_uncertain"), rtol=1e-6, atol=1e-6)
     assert stored.attrs["jaxctrl_format"] == 1 and stored.attrs.keys() == results.attrs.keys()
 
 
@@ -92,3 +92,34 @@ def test_long_float32_sums_stay_accurate():
     task = jc.Task(jc.LinearSystem(0.0, 1.0), problems.cost(), jc.Constant(0.3))
     found = jc.compare(task, {"idle": jc.static_feedback(0.0)}, steps=3_000_001, seeds=1, regret=False)
     assert_allclose(found.total_cost, 0.09 * 3_000_000, rtol=2e-6)
+
+
+def test_a_long_tracking_run_costs_what_simulate_says(float32):
+    cost = jc.Quadratic(1.0, 0.01, reference=jc.Sinusoid(50))
+    task, controller = jc.Task(problems.plant(), cost, jc.Gaussian(0.01)), jc.drc_ons(problems.plant(), cost)
+    found = jc.compare(task, {"": controller}, steps=10_000, seeds=1, regret=False)
+    assert_allclose(found.total_cost, jc.simulate(task, controller, steps=10_000, key=0).cost.sum(), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(seeds=10**9), "seeds"),
+        (dict(seeds=range(10**12)), "seeds"),
+        (dict(seeds=10**8), "raise every"),
+        (dict(steps=10**9, every=1), "raise every"),
+        (dict(controllers={1: jc.static_feedback(0.0), "1": jc.static_feedback(0.0)}), "differ as text"),
+        (dict(controllers={"a\0": jc.static_feedback(0.0)}), "cannot hold"),
+        (dict(comparator="absent"), "comparator must be"),
+    ],
+)
+def test_what_cannot_be_run_or_stored_is_refused_first(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        jc.compare(problems.task(), **(dict(controllers={"a": jc.static_feedback(0.0)}, steps=99, seeds=2) | arguments))
+
+
+def test_a_summary_reads_no_meaning_into_the_names_of_a_sweeps_outputs():
+    names = "default", "gap", "sensor_fault", "runs", "x", "x_stderr"
+    table = jc.summary(jc.sweep(lambda seed: {name: 1.0 * seed + len(name) for name in names}, seed=3))
+    assert [table[name].item() for name in names] == [1 + len(name) for name in names]
+    assert (table.runs_.item(), table.failed.item()) == (3, 0)

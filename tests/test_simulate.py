@@ -201,3 +201,79 @@ def test_act_and_update_are_pytrees_that_cross_jit():
         compiled = jax.jit(step)(controller.act, controller.update, compiled)
     assert eager.params.any()
     assert_allclose(compiled.params, eager.params)
+
+
+class TestResuming:
+    def test_a_frozen_controller_plays_its_own_filter(self):
+        task, controller = problems.task(), problems.controller()
+        start = jc.simulate(task, controller, steps=64, key=0).final
+        for size in (0.0, 0.3):
+            frozen = controller.frozen(np.full(controller.shape, size))
+            run = jc.simulate(task, frozen, steps=64, start=start)
+            fresh = jc.simulate(task, frozen, steps=128, key=0)
+            start_again = jc.simulate(task, controller.frozen(np.ones(controller.shape)), steps=64, key=0).final
+            again = jc.simulate(task, frozen, steps=64, start=start_again)
+            for resumed in (run, again):  # The first part's effect has died away.
+                assert_allclose(resumed.u[-5:], fresh.u[-5:], atol=1e-6)
+                assert (resumed.params == size).all()
+
+    @pytest.mark.parametrize("other", [dict(memory=3), dict(back_off=False), dict(nominal=jc.static_feedback(0.0))])
+    def test_another_controllers_state_is_refused(self, other):
+        start = jc.simulate(problems.task(), problems.controller(), steps=64, key=0).final
+        with pytest.raises(ValueError, match="start holds the state of another"):
+            jc.simulate(problems.task(), problems.controller(**other), steps=9, start=start)
+
+    def test_a_recording_that_ends_is_a_fault_where_it_cannot_be_refused(self):
+        cost = jc.VaryingQuadratic(np.ones(50), 1.0)
+        task, controller = jc.Task(problems.plant(), cost, jc.Replay(np.ones((45, 2)))), problems.controller()
+        start = jc.simulate(task, controller.nominal, steps=40).final
+        status = jax.jit(lambda start: jc.simulate(task, controller.nominal, steps=9, start=start).status)(start)
+        assert (status.fault, status.step) == (jc.Fault.OUT_OF_DATA, 45)
+        late = controller.init()._replace(t=jnp.int32(50))
+        assert controller.update(late, np.zeros(1), cost)[1].fault == jc.Fault.OUT_OF_DATA
+
+
+class TestSubclasses:
+    def test_a_plant_keeps_its_own_dynamics(self):
+        class Clipped(jc.LinearSystem):
+            def advance(self, x, u):
+                return jnp.clip(super().advance(x, u), -0.1, 0.1)
+
+        task = jc.Task(Clipped(0.5, 1.0), problems.cost(), jc.Constant(1.0))
+        for controller in (jc.static_feedback(0.0), jc.drc_ons(task.plant, task.cost, memory=1)):
+            run = jc.simulate(task, controller, steps=64)
+            assert_allclose(run.y[1:], np.clip(0.5 * run.y + run.u, -0.1, 0.1)[:-1] + 1)
+        with pytest.raises(ValueError, match="needs a linear plant"):
+            jc.best_in_hindsight(task, controller, run)
+
+    def test_a_controller_keeps_its_own_steps(self):
+        class Relay(jc.LinearController):
+            def act(self, state, y):
+                u, state = super().act(state, y)
+                return jnp.sign(u), state
+
+        relay = Relay(np.zeros((0, 0)), None, None, -1.0)
+        run = jc.simulate(problems.task(), relay, steps=64, key=0)
+        assert (run.u == -np.sign(run.y)).all()
+        for use in (lambda: problems.controller(nominal=relay), lambda: jc.Live(relay, problems.cost())):
+            with pytest.raises(ValueError, match="overrides"):
+                use()
+
+    @pytest.mark.parametrize("base", [jc.SemiONS, jc.GradientDescent])
+    def test_a_learner_keeps_its_own_update(self, base):
+        class Stubborn(base):
+            def update(self, state, params, loss, domain):
+                return params, *super().update(state, params, loss, domain)[1:]
+
+        controller = jc.drc(problems.plant(), problems.cost(), Stubborn(), memory=1)
+        assert not jc.simulate(problems.task(), controller, steps=64, key=0).params.any()
+
+
+def test_a_pair_of_limits_has_one_meaning_or_is_refused():
+    plant = jc.LinearSystem(0.5 * np.eye(2), np.eye(2))
+    limits = lambda given: jc.Task(plant, problems.cost(), input_limits=given).input_limits.tolist()
+    assert limits((0, 5)) == limits(np.array([[0, 0], [5, 5]])) == [[0, 0], [5, 5]]
+    assert limits([-1, 5]) == limits(np.array([-1, 5])) == [[-1, -1], [5, 5]]
+    for ambiguous in ([0, 5], np.array([1.0, 5.0])):
+        with pytest.raises(ValueError, match="pass a tuple"):
+            limits(ambiguous)

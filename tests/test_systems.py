@@ -160,3 +160,8 @@ def test_the_example_plants_have_their_physical_properties():
         assert (abs(system.zeros()).max() < 1) == minimum_phase
     sound = jc.markov_parameters(jc.plants.duct().plant, jc.static_feedback([0, 0]))[:, :2, 0]
     assert (sound != 0).argmax(0).tolist() == [5, 8]  # Four cells downstream and seven upstream.
+
+
+def test_a_system_with_no_timebase_is_refused():
+    with pytest.raises(ValueError, match="no timebase"):
+        jc.LinearSystem.from_statespace(control.ss(0.5, 1, 1, 0, None), dt=0.1)

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_key, as_limits, as_vector, expect
+from .._arrays import Values, as_key, as_limits, as_vector, expect, overrides
 from .._compiled import compiled, soon_on_host
 from .._controller import CompiledController
 from .._costs import Cost, check_cost
 from .._files import FilePath
 from .._lanes import without_rare_work
 from .._status import Fault, RunError, fault_if
+from ..systems._conditioning import check_rounding
+from ..systems._plant import LinearSystem
 from ._settings import Settings, settings_of
 from ._states import read_state, write_state
 
@@ -33,6 +35,11 @@ class Live:
     ) -> None:
         expect(controller, CompiledController, "controller", "one of jaxctrl's controllers, such as drc_ons(...)")
         check_cost(cost)
+        if overrides(controller, CompiledController, "act", "update"):
+            raise ValueError("controller overrides act or update, which Live does not call: step it with those")
+        if (nominal := controller.linear_part()) is not None:
+            model = getattr(controller, "model", None)
+            check_rounding(model if isinstance(model, LinearSystem) else None, nominal)
         self._controller, self._cost = controller, cost
         self._dy, self._du, self._dtype = controller.signature
         limits = as_limits(np.inf if input_limits is None else input_limits, self._du)

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _SETTING = "controller:"
 _KEY = "key:"  # Before the name of a random key's implementation.
+_ZERO_IN_FORMAT_1 = ".audit.drift", ".audit.size", ".audit.error", ".audit.excess"  # A run's audit begins anew.
 
 
 def save_state(path: FilePath, state: object, *, controller: Controller | None = None) -> None:
@@ -75,6 +76,8 @@ def read_state(path: FilePath, like: T, settings: Settings) -> T:
             raise ValueError(f"{refusal}: its {name} is {_form(arrays[name])}, but should be absent")
     leaves = []
     for name, example in wanted.items():
+        if name not in arrays and name.endswith(_ZERO_IN_FORMAT_1):
+            arrays[name] = np.zeros_like(example)
         if name not in arrays:
             raise ValueError(f"{refusal}: its {name} is absent, but should be {_form(example)}")
         leaf = _decoded(arrays[name], str(arrays.get(f"dtype{name}", "")), example)

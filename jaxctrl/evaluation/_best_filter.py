@@ -7,13 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from .._costs import Schedule
 from .._signals import PAGE, DrawnInFloat32
-from .._stages import HuberStage, Stage, weigh
+from .._stages import weigh
 from ..controllers._drc import DRC, Filter, PagedLoop, Regressors
-from ..domains._domain import Domain
 from ..learners._learner import AffineLoss
 from ..learners._offline import Expansion, Objective, expand_losses
 from ._plan import Route, lifts_in_float64
@@ -43,10 +41,8 @@ class FilterCost(Objective):
     task: Task
     family: DRC
     key: Array
-    count: Int[Array, ""]
     steps: int = eqx.field(static=True)
     liftable: bool = eqx.field(static=True)
-    single: bool = eqx.field(static=True)
 
     def __init__(self, task: Task, family: DRC, key: Array, steps: int) -> None:
         self.single = task.plant.dtype == jnp.float32
@@ -57,33 +53,18 @@ class FilterCost(Objective):
         self.count = jnp.int32(steps)
         self.steps = steps
         self.liftable = lifts_in_float64(task.plant, family.nominal)
-
-    @property
-    def domain(self) -> Domain:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.family.domain
-
-    @property
-    def like(self) -> Filter:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return jnp.zeros(self.family.shape, self.task.plant.dtype)
-
-    @property
-    def stages(self) -> Stage:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.schedule().stages
-
-    @property
-    def strongly_convex(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.task.cost.strongly_convex
-
-    def schedule(self) -> Schedule:
-        plant = self.task.plant
-        return self.task.cost.schedule(plant.dy, plant.du, plant.dtype)
+        self.domain = family.domain
+        self.shape = family.shape
+        self.strongly_convex = task.cost.strongly_convex
+        self.kinked = task.cost.kinked
 
     def expand(self, z: Float[Array, " d"], softness: Float[Array, ""]) -> Expansion:
         """One pass over the run, in constant memory."""
-        plant, family, cost = self.task.plant, self.family, self.schedule()
+        plant, family = self.task.plant, self.family
+        cost = self.task.cost.schedule(plant.dy, plant.du, plant.dtype)
         paged = PagedLoop(family, plant, self.liftable)
         # If the weights are constant and the features are plain lags, the last lag's rows determine all of `bound`.
-        constant = len(cost.stages.root) == 1 and not isinstance(cost.stages, HuberStage)
+        constant = len(cost.stages.root) == 1 and not self.kinked
         shifts = constant and family.features.basis is None
         skipped = len(z) - len(z) // family.shape[0] if shifts else 0
 

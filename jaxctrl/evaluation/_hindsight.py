@@ -44,7 +44,7 @@ def best_in_hindsight(task: Task, controller: Any, run: Rollout) -> Hindsight:
     objective = FilterCost(replayed, family, run.final.key, steps)
     params, gap, final, signals = in_float64(_best_run, task.plant.dtype, objective)
     final.status.throw()
-    return Hindsight(params, Rollout(final, **signals), gap)
+    return Hindsight(params, Rollout(final, **signals, every=1, resumed=False), gap)
 
 
 def regret(run: Rollout, reference: Rollout | Hindsight) -> Float[Array, " steps"]:
@@ -111,7 +111,7 @@ def _play_best(objective: FilterCost, save: tuple[str, ...]) -> tuple[Solution, 
 @compiled
 def _best_run(objective: FilterCost) -> tuple[Filter, Float[Array, ""], LoopState, Signals]:
     solution, final, signals = _play_best(objective, SIGNALS)
-    return solution.params, solution.gap_of(lax.stop_gradient(signals["cost"].sum())), final, signals
+    return solution.params, solution.gap_of(lax.stop_gradient(signals["cost"].sum())), final._replace(audit=None), signals
 
 
 @compiled

@@ -21,7 +21,7 @@ class Thinning(NamedTuple):
     every: int
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return math.ceil(self.steps / self.every)
 
     @property
@@ -31,7 +31,7 @@ class Thinning(NamedTuple):
 
     def blank(self, shape: tuple[int, ...], dtype: jnp.dtype, summed: bool) -> Entries:
         # The last chapter may run on past the end.
-        zeros = jnp.zeros((self.count + 2 * self.touched, *shape), dtype)
+        zeros = jnp.zeros((self.size + 2 * self.touched, *shape), dtype)
         return Entries(zeros, zeros if summed else None)
 
     def add(self, entries: Entries, chapter: Array, done: Int[Array, ""], taken: Int[Array, ""]) -> Entries:
@@ -60,4 +60,4 @@ class Thinning(NamedTuple):
         return Entries(write(entries.values, after), write(entries.lost, addend - (after - before)))
 
     def result(self, entries: Entries) -> Array:
-        return entries.values[: self.count]
+        return entries.values[: self.size]

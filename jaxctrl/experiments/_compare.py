@@ -1,19 +1,24 @@
 """Rival controllers on one task, over many seeds."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
 import xarray as xr
 
-from .._arrays import as_count
+from .._arrays import as_count, as_host
 from .._status import Fault
+from ..evaluation._plain_loop import plain_run
 from ..evaluation._simulate import as_saved, check_run, check_saved_size, saved_width
 from ..evaluation._task import Task
 from ._batches import Arrays, check_result_size, progress_bar
 from ._comparators import comparators_for
-from ._storage import FAULT_FLAGS, provenance, unskippable
+from ._processes import in_every_process, require_same_experiment
+from ._storage import provenance, role_attrs, unskippable
 from ._study import Outcome, Seeds, Study
 from ._summary import UNCERTAIN
 
@@ -54,39 +59,72 @@ def compare(
         A failed run's cost is infinite from its fault on, so that no mean can skip it.
         `regret_uncertain` marks a run whose comparator failed, or has a gap of over 1% of its cost.
     """
-    steps, seed_count, save = as_count(steps, "steps"), _count_seeds(seeds), as_saved(save)
-    names = _names_of(controllers)
-    for controller in controllers.values():
-        check_run(task, controller, steps)
-    automatic: int = 2 ** max(0, math.ceil(math.log2(steps / _CURVE_POINTS)))
-    every = min(automatic if every is None else as_count(every, "every"), steps)
-    comparators = comparators_for(task, controllers, comparator) if regret else []
-    if comparators and task.is_adaptive:
-        check_saved_size(task, ("w", "e"), steps)
-    points = len(names) * seed_count * math.ceil(steps / every)
-    curves = saved_width(task, save) + 1 + (1 + len(comparators)) * regret
-    check_result_size(8 * points * curves, "raise every, or lower seeds")
-    seed_values = _as_seeds(seeds, seed_count)
+    request = _Request(task, controllers, steps, seeds, regret, comparator, every, save)
+    # Whatever can fail in one process alone happens where the others hear of it.
+    in_every_process(request.check)
+    require_same_experiment(request.identity)
+    steps, seed_values, comparators = request.steps, request.seeds, request.comparators
+    interval: int = request.every
 
     # Without an adversary all rivals meet the same disturbances, and share their comparators.
     families = [comparator.family for comparator in comparators]
     shared, each = ([], families) if task.is_adaptive else (families, [])
-    with progress_bar(steps * seed_count * (len(names) + len(shared)), "step", progress) as tick:
-        study = Study(task, steps, every, seed_values, batch_size, tick)
-        outcomes = [study.run(rival, save, each) for rival in controllers.values()]
+    with progress_bar(steps * len(seed_values) * (len(controllers) + len(shared)), "step", progress) as tick:
+        study = Study(task, steps, interval, seed_values, batch_size, tick)
+        outcomes = [study.run(rival, request.save, each) for rival in controllers.values()]
         if shared:
             best = [study.run(None, ("cost",), [family]).best[0] for family in shared]
             outcomes = [outcome._replace(best=best) for outcome in outcomes]
 
     runs = {name: np.stack([outcome.rival[name] for outcome in outcomes]) for name in outcomes[0].rival}
-    attrs = provenance(dict(task=task, controllers=dict(controllers), steps=steps, every=every))
-    attrs["steps_per_second"] = np.array([steps * seed_count / outcome.seconds for outcome in outcomes])
+    attrs = provenance(dict(task=task, controllers=dict(controllers), steps=steps, every=interval))
+    attrs["steps_per_second"] = np.array([steps * len(seed_values) / outcome.seconds for outcome in outcomes])
     if comparators:
         chosen = min(range(len(comparators)), key=lambda index: _standing(outcomes, index, task.is_adaptive))
         runs["best"] = np.stack([outcome.best[chosen]["cost"] for outcome in outcomes])
         runs["gap"] = np.stack([outcome.best[chosen]["gap"] for outcome in outcomes])
         attrs["comparator"] = comparators[chosen].name
-    return _dataset(runs, names, seed_values, steps, every).assign_attrs(attrs)
+    return _dataset(runs, request.names, seed_values, steps, interval).assign_attrs(attrs)
+
+
+@dataclasses.dataclass
+class _Request:
+    """The arguments of `compare`. `check` puts them in their plain forms."""
+
+    task: Task
+    controllers: Mapping[str, Any]
+    steps: int
+    seeds: Any
+    regret: bool
+    comparator: Any
+    every: Any
+    save: Any
+
+    def check(self) -> None:
+        task, steps = self.task, as_count(self.steps, "steps")
+        seed_count = _count_seeds(self.seeds)
+        self.steps = steps
+        self.save = as_saved(self.save)
+        self.names = _names_of(self.controllers)
+        for controller in self.controllers.values():
+            check_run(task, controller, steps)
+        automatic: int = 2 ** max(0, math.ceil(math.log2(steps / _CURVE_POINTS)))
+        self.every = min(automatic if self.every is None else as_count(self.every, "every"), steps)
+        self.comparators = comparators_for(task, self.controllers, self.comparator) if self.regret else []
+        if self.comparators and task.is_adaptive:
+            check_saved_size(task, ("w", "e"), steps)
+        points = len(self.names) * seed_count * math.ceil(steps / self.every)
+        curves = saved_width(task, self.save) + 1 + (1 + len(self.comparators)) * bool(self.regret)
+        check_result_size(8 * points * curves, "raise every, or lower seeds")
+        self.seeds = _as_seeds(self.seeds, seed_count)
+
+    def identity(self) -> bytes:
+        """Every number and setting. The programs of a step hold those that functions close over."""
+        players = [*self.controllers.values(), *(comparator.family for comparator in self.comparators)]
+        programs = [plain_run.lower(self.task, player, 1, jax.random.key(0)).as_text() for player in players]  # pyright: ignore
+        arrays = jax.tree.leaves(eqx.filter((self.task, players, self.seeds), eqx.is_array))
+        settings = repr((self.names, self.steps, self.every, self.save, programs))
+        return settings.encode() + b"".join(as_host(array).tobytes() for array in arrays)
 
 
 def _standing(outcomes: list[Outcome], index: int, adaptive: bool) -> tuple[int, float]:
@@ -135,8 +173,8 @@ def _dataset(runs: Arrays, names: list[str], seeds: np.ndarray, steps: int, ever
         total_cost=(lanes, cost.sum(-1)),
         cost=(curve, cost / lengths),
         failed=(lanes, runs["fault"] != Fault.NONE),
-        fault=(lanes, runs["fault"], FAULT_FLAGS),
-        fault_step=(lanes, runs["fault_step"]),
+        fault=(lanes, runs["fault"], role_attrs("fault")),
+        fault_step=(lanes, runs["fault_step"], role_attrs("fault_step")),
     )
     if "best" in runs:
         regret = unskippable(np.cumsum(cost - runs["best"], -1))

@@ -154,7 +154,7 @@ def provenance(experiment: dict[str, Any]) -> dict[str, Any]:
 def describe(value: Any) -> Any:
     """A configuration as plain JSON data."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
         return {"type": type(value).__name__, **fields}
     if isinstance(value, dict):
         return {str(name): describe(item) for name, item in value.items()}

@@ -168,7 +168,7 @@ def _begin(task: Task, controller: Any, seeds: Seeds, own: _Own) -> LoopState:
 
 
 @compiled
-def _segment(task: Task, controller: Any, state: LoopState, own: _Own, stop: Array, plan: Plan) -> Any:
+def _segment(task: Task, controller: Any, state: LoopState, own: _Own, stop: Any, plan: Plan) -> Any:
     # All lanes share one clock, so whatever depends on time alone is computed once.
     def run(lane: tuple[LoopState, _Own]) -> Any:
         before, own = lane

@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from .._arrays import expect
+from ._storage import ROLE
 
 UNCERTAIN = "regret_uncertain"
 
@@ -68,7 +69,8 @@ def summary(results: xr.Dataset, over: str = "seed") -> Summary:
         columns[name], columns[unused(f"{name}_stderr")] = mean_and_error(results[name], over)
     if uncertain.any():
         columns[UNCERTAIN] = uncertain
-    finished = next((values == 1 for values in results.data_vars.values() if _role(values) == "finished"), True)
+    marks = (values == 1 for values in results.data_vars.values() if values.attrs.get(ROLE) == "finished")
+    finished = next(marks, True)
     columns[unused("runs")] = (failed.notnull() & finished).sum(over)
     columns["failed"] = failed.fillna(1).sum(over).astype(int)
 
@@ -101,15 +103,10 @@ def mean_and_error(values: xr.DataArray, over: str) -> tuple[xr.DataArray, xr.Da
     return mean, error.where(np.isfinite(mean), np.inf)
 
 
-def _role(values: xr.DataArray) -> str | None:
-    return values.attrs.get("jaxctrl_role", "fault" if "flag_meanings" in values.attrs else None)
-
-
 def _scalar_results(results: xr.Dataset) -> list[str]:
     """The variables with one value per run, less the bookkeeping. A name alone does not make one bookkeeping."""
-    roles = {str(name): _role(values) for name, values in results.data_vars.items()}
+    roles = {str(name): values.attrs.get(ROLE) for name, values in results.data_vars.items()}
     bookkeeping = {"failed", *(name for name, role in roles.items() if role)}
-    bookkeeping |= {f"{name}_step" for name, role in roles.items() if role == "fault"}
     if "comparator" in results.attrs:
         bookkeeping |= {"gap", UNCERTAIN}
     lanes = set(results["failed"].dims)

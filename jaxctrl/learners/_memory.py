@@ -13,7 +13,6 @@ from .._arrays import Values, as_array, as_count, as_key, as_positive, cast, exp
 from .._compiled import compiled, precise
 from .._costs import Cost, Quadratic, check_cost
 from .._primitives import in_float64
-from .._stages import Stage
 from .._status import Fault, Status, fault_if
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import check_dense
@@ -98,21 +97,9 @@ def play(
 
 class _UnaryCost(Objective):
     losses: AffineLoss
-    domain: Domain
-    like: Params
-    strongly_convex: bool = eqx.field(static=True)
-    single: bool = eqx.field(static=True)
-
-    @property
-    def count(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return len(self.losses.offset)
-
-    @property
-    def stages(self) -> Stage:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.losses.cost
 
     def expand(self, z: Float[Array, " d"], softness: Float[Array, ""]) -> Expansion:
-        return expand_losses(self.losses, jnp.ones(self.count, z.dtype), z, softness)
+        return expand_losses(self.losses, jnp.ones(len(self.losses.offset), z.dtype), z, softness)
 
 
 @compiled
@@ -125,7 +112,15 @@ def _play(learner: Learner, problem: AffineMemory, seen: AffineMemory, domain: D
 
     iterates, faults = lax.scan(step, (start, learner.init(start)), seen.unary_losses())[1]
     losses, flat = problem.unary_losses(), iterates.reshape(steps, -1)
-    objective = _UnaryCost(losses, domain, start, problem.cost.strongly_convex, start.dtype == jnp.float32)
+    objective = _UnaryCost(
+        domain=domain,
+        shape=start.shape,
+        count=jnp.int32(steps),
+        strongly_convex=problem.cost.strongly_convex,
+        kinked=problem.cost.kinked,
+        single=start.dtype == jnp.float32,
+        losses=losses,
+    )
     solution = in_float64(minimise, start.dtype, objective)
     best = solution.params
     least = jax.vmap(lambda loss: loss(best))(losses)

@@ -13,7 +13,7 @@ from .._arrays import divide, norm, select
 from .._compiled import compiled
 from .._linalg import transposed
 from .._primitives import WithDerivative
-from .._stages import HuberStage, QuadraticStage, Stage, weigh
+from .._stages import QuadraticStage, weigh
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import Factored, factor
 from ._learner import AffineLoss, Params
@@ -47,14 +47,14 @@ class Expansion(NamedTuple):
 
 
 class Objective(eqx.Module):
-    """A sum of `count` affine losses over `domain`. `single` says that their data were rounded to float32."""
+    """A sum of `count` affine losses of parameters of this `shape`. `single`: their data were rounded to float32."""
 
-    single: eqx.AbstractVar[bool]
-    domain: eqx.AbstractVar[Domain]
-    like: eqx.AbstractVar[Params]
-    count: eqx.AbstractVar[Int[Array, ""] | int]
-    stages: eqx.AbstractVar[Stage]
-    strongly_convex: eqx.AbstractVar[bool]
+    domain: Domain
+    shape: tuple[int, ...] = eqx.field(static=True)
+    count: Int[Array, ""]
+    strongly_convex: bool = eqx.field(static=True)
+    kinked: bool = eqx.field(static=True)
+    single: bool = eqx.field(static=True)
 
     @abc.abstractmethod
     def expand(self, z: Vector, softness: Scalar) -> Expansion:
@@ -136,7 +136,7 @@ class _Search:
             self.merit_metric = factor(bound + jnp.diag(self.least_damping * powers + self.ridge))
         self.scales = powers
         if not self.free:  # A projection is easier in a metric that is damped alike in all directions.
-            diameter = objective.domain.diameter(objective.like.shape).astype(start.dtype)
+            diameter = objective.domain.diameter(objective.shape).astype(start.dtype)
             size = jnp.trace(bound) + divide(norm(self.first.gradient), diameter)
             self.scales = jnp.full_like(powers, jnp.where(size > 0, size, 1))
             self.least_damping = max(1e-12, self.eps)
@@ -151,7 +151,7 @@ class _Search:
 
     def gap(self, z: Vector, gradient: Vector, metric: Factored) -> Scalar:
         """The smaller of the bounds from the domain's extent and from strong convexity."""
-        gap = gradient @ z + self.objective.domain.support(-gradient.reshape(self.objective.like.shape))
+        gap = gradient @ z + self.objective.domain.support(-gradient.reshape(self.objective.shape))
         if self.objective.strongly_convex:
             gap = jnp.minimum(gap, jnp.sum(metric.whiten(gradient) ** 2) / 2)
         return jnp.maximum(gap, 0)
@@ -175,7 +175,7 @@ class _Search:
         if self.quadratic:  # Where the unconstrained minimiser is allowed, it is usually the answer already.
             z = self.start - self.merit_metric.solve(self.first.gradient + self.ridge * self.start)
             minimiser = self.point(z, self.expand(z, softness))
-            allowed = ~self.objective.domain.may_exclude(z.reshape(self.objective.like.shape))
+            allowed = ~self.objective.domain.may_exclude(z.reshape(self.objective.shape))
             point = select(allowed & (minimiser.merit < point.merit), minimiser, point)
         damping = 1.0 if not self.quadratic else self.least_damping if self.free else 1e-3
         zero = jnp.int32(0)
@@ -186,7 +186,7 @@ class _Search:
         old = last.point
         metric = self.metric(old.at, last.damping, self.ridge)
         gradient = old.at.gradient + self.ridge * old.z
-        target = (old.z - metric.solve(gradient)).reshape(self.objective.like.shape)
+        target = (old.z - metric.solve(gradient)).reshape(self.objective.shape)
         params, report = self.objective.domain.nearest(target, metric, last.multiplier)
 
         # Once a step promises far less than the smoothing hides, lessen that instead. Merits then do not compare.
@@ -228,21 +228,22 @@ class _Search:
 
 @compiled
 def minimise(objective: Objective) -> Solution:
+    """Call it through `in_float64`."""
     return _minimise(objective)
 
 
 @WithDerivative
 def _minimise(objective: Objective) -> Solution:
-    start = objective.domain.nearest(objective.like).point.ravel()
+    start = objective.domain.nearest(jnp.zeros(objective.shape, float)).point.ravel()
     softness = jnp.zeros((), start.dtype)
-    if isinstance(objective.stages, HuberStage):
-        softness = 0.1 * objective.expand(start, softness).value / jnp.asarray(objective.count, start.dtype)
+    if objective.kinked:
+        softness = 0.1 * objective.expand(start, softness).value / objective.count.astype(start.dtype)
     search = _Search(objective, start, softness)
     end = lax.while_loop(search.unfinished, search.step, search.begin(softness))
     z, at = end.point.z, end.point.at
     gap = jnp.maximum(at.cost - end.floor, 0)
     gap += objective.single * float(jnp.finfo(jnp.float32).eps) * abs(at.cost)  # The costs will be rounded.
-    return Solution(z.reshape(objective.like.shape), at.cost, gap, end.softness, search.ridge)
+    return Solution(z.reshape(objective.shape), at.cost, gap, end.softness, search.ridge)
 
 
 @_minimise.defjvp

@@ -6,12 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import cast
+from .._arrays import cast, divide, norm
 from .._compiled import compiled
 from .._linalg import Square
+from .._primitives import in_float64
 from .._signals import PAGE
-from ._linear_controller import LinearController, disturbance_response
+from ._linear_controller import LinearController, disturbance_response, input_response
 from ._plant import LinearSystem
+from ._response import StateSpace
 
 _LONGEST = 2**30  # Steps. No run is much longer.
 _NOTICEABLE = 2e-3  # An estimate of the relative error, at which the true one is still far under 1%.
@@ -57,3 +59,23 @@ def conditioning(plant: LinearSystem, nominal: LinearController) -> Conditioning
 def _cancellation(matrix: Square) -> Float[Array, ""]:
     """About the spectral radius that the matrix would have if none of its entries cancelled."""
     return jnp.sqrt(jnp.sum(abs(matrix * matrix.T), 1).max())
+
+
+def check_rounding(model: LinearSystem | None, nominal: LinearController) -> None:
+    """Refuse a controller whose response float32 has changed by over 1%, on its model or else by itself."""
+    if nominal.D.dtype == jnp.float32 and in_float64(_rounding_error, jnp.float32, model, nominal) > 0.01:
+        raise ValueError(
+            "controller needs float64: rounding its matrices changes its response by over 1%. "
+            'Call jax.config.update("jax_enable_x64", True) before building it'
+        )
+
+
+@compiled
+def _rounding_error(model: LinearSystem | None, nominal: LinearController) -> Float[Array, ""]:
+    def response(model: LinearSystem | None, own: LinearController) -> Array:
+        system = StateSpace(own.A, own.B, own.C, own.D) if model is None else input_response(model, own)
+        work_per_lag = 1 + system.A.size * system.B.shape[1]
+        return system.markov(min(4096, 2**31 // work_per_lag))[1:]
+
+    exact = response(None if model is None else model.unrounded(), nominal.unrounded())
+    return divide(norm(response(model, nominal) - exact), norm(exact))
