@@ -74,7 +74,9 @@ def entry_points():
     cost = lambda x: jc.Quadratic(x * square, square)
     nominal = lambda x: jc.LinearController(0.1 * x * square, square, 0.1 * square, 0.1 * square)
     pendulum = lambda x: jc.NonlinearSystem.from_continuous(lambda s, u: x * A @ s + u, x0=v, inputs=2, dt=0.1)
-    problem = lambda x: jc.AffineMemory(x * np.ones((2, 2, 2)), np.ones((5, 2, 3)), np.ones((5, 2)), cost(x))
+    problem = lambda x: jc.AffineMemory(
+        x * np.ones((2, 2, 2)), np.ones((5, 2, 3)), np.ones((5, 2)), jc.Quadratic(x * square, 1.0)
+    )
     loss = lambda x: jax.tree.map(lambda leaf: leaf[0], problem(x).unary_losses())
     metric = lambda x: jc.Factored(x * square)
 

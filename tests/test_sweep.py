@@ -154,6 +154,8 @@ def test_unequal_processes_give_the_same_results_and_refuse_together(devices, tm
         axes="different experiments",
         argument="must be a non-empty",
         folder="holds other files",
+        comparison="different experiments",
+        seeds="number of seeds",
         batch="the disk is full",
     )
     for rank in range(2):

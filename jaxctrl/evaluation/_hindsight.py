@@ -111,7 +111,12 @@ def _play_best(objective: FilterCost, save: tuple[str, ...]) -> tuple[Solution, 
 @compiled
 def _best_run(objective: FilterCost) -> tuple[Filter, Float[Array, ""], LoopState, Signals]:
     solution, final, signals = _play_best(objective, SIGNALS)
-    return solution.params, solution.gap_of(lax.stop_gradient(signals["cost"].sum())), final._replace(audit=None), signals
+    return (
+        solution.params,
+        solution.gap_of(lax.stop_gradient(signals["cost"].sum())),
+        final._replace(audit=None),
+        signals,
+    )
 
 
 @compiled

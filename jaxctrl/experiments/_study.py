@@ -26,6 +26,7 @@ from ._batches import Arrays, Tick, across_lanes, batch_size_for, run_batches
 
 SEGMENT = 8192  # Steps per compiled call. Between calls the host reports progress and sums in float64.
 _LONGEST_SUM = 256  # The most steps that are summed before they reach the host.
+_PLAYING_ERROR = 1e-5  # The share of a comparator's cost that float32's round-off may be.
 
 Seeds = UInt32[np.ndarray, " lanes"]
 Recording = tuple[Float[np.ndarray, "lanes steps dx"], Float[np.ndarray, "lanes steps dy"]]
@@ -67,6 +68,7 @@ class Study:
         plan = None if rival is None else self._plan(route_of(task, rival), save, recorded)
         unlimited = Task(task.plant, task.cost) if recorded else without_limits(task)
         objectives = [FilterCost(unlimited, family, jax.random.key(0), self.steps) for family in families]
+        routes = [route_of(unlimited, family) for family in families]
         results: dict[str, np.ndarray] = {}
 
         def work(lanes: np.ndarray, tick: Tick) -> Arrays:
@@ -75,7 +77,7 @@ class Study:
                 found, recording = self._follow(task, rival, self.seeds[lanes], _Own(), plan, save, recorded, tick)
             for index, objective in enumerate(objectives):
                 progress = (lambda _: None) if recorded else tick
-                best = in_float64(self._hindsight, np.float64, objective, self.seeds[lanes], recording, progress)
+                best = self._hindsight(objective, routes[index], self.seeds[lanes], recording, progress)
                 found |= {f"{index}/{name}": values for name, values in best.items()}
             return found
 
@@ -128,11 +130,22 @@ class Study:
         curves |= dict(fault=np.asarray(state.status.fault), fault_step=np.asarray(state.status.step))
         return curves, (np.concatenate(w, 1), np.concatenate(e, 1)) if recorded else None
 
-    def _hindsight(self, objective: FilterCost, seeds: Seeds, recording: Recording | None, tick: Tick) -> Arrays:
-        best = _best_filters(objective, seeds, recording)
-        own, plan = _Own(best.params, recording), self._plan(objective.route, ("cost",), False)
-        cost = self._follow(objective.task, objective, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
-        return dict(cost=cost, gap=jax.device_get(best).gap_of(cost.sum(1)))
+    def _hindsight(
+        self, objective: FilterCost, route: Route, seeds: Seeds, recording: Recording | None, tick: Tick
+    ) -> Arrays:
+        """The best filters' costs and gaps. They are played in the run's precision where that changes nothing."""
+        best = jax.device_get(in_float64(_best_filters, np.float64, objective, seeds, recording))
+
+        def play(objective: FilterCost, params: Any, recording: Recording | None, route: Route, tick: Tick) -> Any:
+            own, plan = _Own(params, recording), self._plan(route, ("cost",), False)
+            return self._follow(objective.task, objective, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
+
+        cost = play(objective, best.params.astype(objective.task.plant.dtype), recording, route, tick)
+        faithful = abs(cost.sum(1) - best.cost) <= _PLAYING_ERROR * abs(best.cost)
+        if objective.single and not faithful.all():
+            exact = in_float64(play, np.float64, objective, best.params, recording, objective.route, lambda _: None)
+            cost = np.where(faithful[:, None], cost, exact)
+        return dict(cost=cost, gap=best.gap_of(cost.sum(1)))
 
 
 def _extend(curve: np.ndarray, points: np.ndarray, values: np.ndarray, summed: bool) -> None:
