@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ._arrays import divide, known
 from ._compiled import on_cpu
@@ -192,6 +192,22 @@ def spectral_radius(A: Square) -> Float[Array, ""]:
     power, logs = lax.scan(square, A, weights)
     last = jnp.abs(power).max()
     return jnp.exp(logs.sum() + weights[-1] / 2 * jnp.log(jnp.where(last > 0, last, 1)))
+
+
+def cancellation(matrix: Square) -> Float[Array, ""]:
+    """About the spectral radius that the matrix would have if none of its entries cancelled, in any units."""
+    return jnp.sqrt(jnp.sum(abs(matrix * matrix.T), 1).max())
+
+
+def squares_badly(A: Square) -> Bool[Array, ""]:
+    """Whether repeated squaring loses A even in float64, as it does a companion matrix with clustered poles."""
+
+    def square(power: Square, _: None) -> tuple[Square, Array]:
+        squared = power @ power
+        # Where an unstable matrix overflows, both sides do, and this is false.
+        return squared, cancellation(power) ** 2 > 1e3 * jnp.maximum(cancellation(squared), 1)
+
+    return lax.scan(square, lax.stop_gradient(A), length=14)[1].any()
 
 
 def balancing_units(matrix: Square) -> Float[Array, " n"]:

@@ -174,3 +174,23 @@ def test_a_long_interval_is_summed_accurately_and_in_little_memory():
     run = jax.jit(lambda: jc.simulate(task, IDLE(task), steps=steps, every=10_000_001).cost).lower().compile()
     assert run.memory_analysis().temp_size_in_bytes < 1e6
     assert_allclose(run(), 0.09 * 10_000_001, rtol=1e-6)
+
+
+def test_the_clairvoyant_plan_of_a_companion_form_is_float64s():
+    fault, error, _ = outcome(lambda: pushed(problems.lags(4, 0.1)), lambda task: jc.clairvoyant(task, steps=300), 300)
+    assert fault == jc.Fault.NONE and error < 0.01
+
+
+def test_float64_serves_a_plant_that_asked_for_it():
+    with jax.enable_x64(True):
+        plant = problems.lags(6, 0.02)
+        task = jc.Task(plant, problems.cost(), jc.Constant(1.0).through(plant.B))
+        assert_allclose(jc.simulate(task, IDLE(task), steps=2000).y[-1], 1, rtol=0.01)
+
+
+@pytest.mark.parametrize(("order", "dt"), [(4, 0.1), (5, 0.05), (6, 0.05)])
+def test_the_learner_knows_an_inputs_effect_on_a_companion_form(order, dt):
+    with jax.enable_x64(True):
+        plant, idle = problems.lags(order, dt), jc.static_feedback(0.0)
+        reach = jc.drc_ons(plant, jc.Quadratic(0.5, 0.5), nominal=idle).reach
+        assert_allclose(reach, np.sum(jc.markov_parameters(plant, idle, 5000) ** 2), rtol=1e-3)

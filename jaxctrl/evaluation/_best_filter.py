@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._signals import PAGE, DrawnInFloat32
+from .._signals import PAGE
 from .._stages import weigh
 from ..controllers._drc import DRC, Filter, PagedLoop, Regressors
 from ..learners._learner import AffineLoss
@@ -46,8 +46,7 @@ class FilterCost(Objective):
 
     def __init__(self, task: Task, family: DRC, key: Array, steps: int) -> None:
         self.single = task.plant.dtype == jnp.float32
-        signals = [DrawnInFloat32(signal, jax.enable_x64.value) for signal in (task.process, task.sensor)]
-        self.task = eqx.tree_at(lambda task: [task.process, task.sensor], task, signals) if self.single else task
+        self.task = task.for_float64()
         self.family = family
         self.key = key
         self.count = jnp.int32(steps)

@@ -13,6 +13,7 @@ from .._compiled import compiled
 from .._controller import CompiledController
 from .._costs import Quadratic, Schedule, VaryingQuadratic
 from .._linalg import identity_like, inverse, symmetric
+from .._primitives import in_float64
 from .._signals import PAGE
 from .._stages import dense
 from .._status import StepInfo
@@ -50,7 +51,8 @@ class Clairvoyant(CompiledController):
             raise ValueError(f"steps is {steps}, but the clairvoyant controller planned for {self.steps}")
 
     def init(self, key: Array | None = None) -> ClairvoyantState:
-        plan = _plan(self.task, as_key(0 if key is None else key), self.steps)
+        key = as_key(0 if key is None else key)
+        plan = in_float64(_plan, self.task.plant.dtype, self.task.for_float64(), key, self.steps)
         return ClairvoyantState(plan, jnp.int32(0), self.tracker.init())
 
     def resumed(self, state: Any, key: Array) -> Any:

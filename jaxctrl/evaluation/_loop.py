@@ -14,7 +14,7 @@ from .._lanes import any_lane, rarely, rematerialised
 from .._signals import PAGE
 from .._stages import Stage, weigh
 from .._status import Fault, Status, StepInfo, fault_if
-from ..systems._plant import is_linear
+from ..systems._plant import LinearSystem, is_linear
 from ._audit import Audit, Stretch, audited
 from ._plain_loop import Loop, initial_loop, step
 from ._plan import Plan, Route, linear_part
@@ -122,6 +122,13 @@ def entry_type(task: Task, name: str) -> tuple[tuple[int, ...], jnp.dtype]:
     return shapes.get(name, ()), jnp.dtype(jnp.int32) if name == "projected" else plant.dtype
 
 
+def _early_gain(plant: LinearSystem) -> Float[Array, ""]:
+    """The most that a unit change of a state moves y, in the first steps. C alone is tiny in a companion form."""
+    A, C = lax.stop_gradient((plant.A, plant.C))
+    _, gains = lax.scan(lambda seen, _: (seen @ A, abs(seen).max()), C, length=min(4 * plant.dx, 32))
+    return gains.max()
+
+
 class _Run:
     """A controller on a task, while it is being traced."""
 
@@ -133,6 +140,7 @@ class _Run:
         self.cost = task.cost.schedule(plant.dy, plant.du, plant.dtype)
         self.leap = None if route.leaps is False else controller.shortcut(plant)
         self.nominal = None if route.audited is False else linear_part(plant, controller)
+        self.gain = _early_gain(plant) if is_linear(plant) else 1
 
     def chapter(
         self, state: LoopState, begin: Int[Array, ""], end: Int[Array, ""], length: int, aligned: bool
@@ -228,9 +236,8 @@ class _Run:
         return before._replace(**loop._asdict(), scale=scale, spent=spent, status=status, audit=audit), signals
 
     def scale(self, before: LoopState, steps: _Steps, stages: Stage) -> Float[Array, ""]:
-        plant = self.task.plant
-        gain = abs(plant.C).max() if is_linear(plant) else 1
-        causes = [gain * abs(steps.w).max(), abs(steps.e).max(), gain * abs(plant.x0).max(), abs(stages.target).max()]
+        on_state = jnp.maximum(abs(steps.w).max(), abs(self.task.plant.x0).max())
+        causes = [self.gain * on_state, abs(steps.e).max(), abs(stages.target).max()]
         return lax.stop_gradient(jnp.fmax(before.scale, jnp.stack(causes).max()))
 
     def audit(

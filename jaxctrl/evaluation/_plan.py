@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from .._arrays import is_traced
 from .._compiled import compiled
 from .._controller import Controller
-from .._linalg import spectral_radius
+from .._linalg import spectral_radius, squares_badly
 from .._primitives import WithDerivative, in_float64
 from ..systems._conditioning import conditioning
 from ..systems._linear_controller import LinearController, disturbance_response, static_feedback
@@ -88,7 +88,9 @@ def _both(first: Choice, second: Choice) -> Choice:
 
 @compiled
 def _is_stable(plant: LinearSystem, nominal: LinearController) -> Bool[Array, ""]:
-    return spectral_radius(disturbance_response(plant.unrounded(), nominal.unrounded()).A) < 1 - 1e-8
+    """A loop whose powers cannot tell is taken to be: it needs the audit most."""
+    A = disturbance_response(plant.unrounded(), nominal.unrounded()).A
+    return (spectral_radius(A) < 1 - 1e-8) | squares_badly(A)
 
 
 @WithDerivative

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from .._arrays import Values, as_limits, cast, expect, shortest
 from .._costs import Cost, check_cost
-from .._signals import PAGE, Signal, as_signal, draw
+from .._signals import PAGE, DrawnInFloat32, Signal, as_signal, draw
 from ..systems._plant import Plant
 
 Levels = tuple[Float[Array, " dx"], Float[Array, " dy"]]
@@ -68,6 +68,13 @@ class Task(eqx.Module):
         self.process.check("process", self.plant.dx, steps)
         self.sensor.check("sensor", self.plant.dy, steps)
         self.cost.check(self.plant.dy, steps)
+
+    def for_float64(self) -> "Task":
+        """A task that can be cast to float64, and still draws the disturbances that this one does."""
+        if self.plant.dtype == jnp.float64:
+            return self
+        signals = [DrawnInFloat32(signal, jax.enable_x64.value) for signal in (self.process, self.sensor)]
+        return eqx.tree_at(lambda task: [task.process, task.sensor], self, signals)
 
     def rested_levels(self) -> Levels:
         return jnp.zeros(self.plant.dx, self.plant.dtype), jnp.zeros(self.plant.dy, self.plant.dtype)

@@ -22,7 +22,8 @@ from ._rounding import lost_in
 
 _NO_REGULATOR = (
     "plant and cost admit no stabilising controller: (A, B) is not stabilisable, or the cost does not see a "
-    "mode on the unit circle, or leaves an input both free and without effect"
+    "mode on the unit circle, or leaves an input both free and without effect. If the plant is a finely "
+    "sampled companion form, even float64 cannot solve for it: give it in modal or balanced coordinates"
 )
 
 

@@ -11,10 +11,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._compiled import on_cpu
-from .._linalg import identity_like, solve_lyapunov, spectral_radius, transposed
+from .._lanes import rarely
+from .._linalg import identity_like, solve_lyapunov, spectral_radius, squares_badly, transposed
 from .._stages import Weight, weigh
 
 _DISPATCH = 30_000  # The multiplications that take as long as one more turn of a loop on a CPU.
+_STEPPED_LAGS = 2**15  # Float64 cannot hold a companion form whose response is much longer.
 
 
 class Response(eqx.Module):
@@ -80,7 +82,15 @@ class StateSpace(Response):
 
     def energy(self, root: Weight) -> Float[Array, " m"]:
         C, D = weigh(root, self.C[: len(root)]), weigh(root, self.D[: len(root)])
-        return jnp.sum(D * D, 0) + abs(jnp.sum(self.B * (solve_lyapunov(self.A, C.T @ C) @ self.B), 0))
+        lost = squares_badly(self.A)
+        gramian = solve_lyapunov(jnp.where(lost, 0, self.A), C.T @ C)
+        by_doubling = abs(jnp.sum(self.B * (gramian @ self.B), 0))
+
+        def by_steps() -> Float[Array, " m"]:
+            step = lambda reached, _: (self.A @ reached, jnp.sum((C @ reached) ** 2, 0))
+            return lax.scan(step, self.B, length=_STEPPED_LAGS)[1].sum(0)
+
+        return jnp.sum(D * D, 0) + rarely(lost, by_steps, by_doubling)
 
     def settling(self) -> Float[Array, ""]:
         return 1 / jnp.maximum(1 - spectral_radius(self.A), 1e-6)
