@@ -31,8 +31,8 @@ _CAUSES = {
         "identification failed at step {step}: the exploration inputs were not exciting enough to fit a model"
     ),
     Fault.NEEDS_FLOAT64: (
-        "the run needs float64 from step {step}: round-off in the matrices or the states of the plant or the "
-        'controller changes its signals noticeably. Call jax.config.update("jax_enable_x64", True) before building them'
+        "the run needs float64: by step {step}, round-off in the matrices or the states of the plant or the "
+        'controller has changed it noticeably. Call jax.config.update("jax_enable_x64", True) before building them'
     ),
     Fault.OUT_OF_DATA: "a recorded disturbance, reference, cost or plan is too short: it has no step {step}",
 }

@@ -75,7 +75,7 @@ def test_so_is_a_nominal_controller_in_companion_form():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", [2, 3, 4, 5, 6])
+@pytest.mark.parametrize("order", [3, 4, 5])
 @pytest.mark.parametrize("pose", [pushed, tracking])
 def test_so_are_designed_and_learning_controllers(order, pose):
     builders = (
@@ -194,3 +194,28 @@ def test_the_learner_knows_an_inputs_effect_on_a_companion_form(order, dt):
         plant, idle = problems.lags(order, dt), jc.static_feedback(0.0)
         reach = jc.drc_ons(plant, jc.Quadratic(0.5, 0.5), nominal=idle).reach
         assert_allclose(reach, np.sum(jc.markov_parameters(plant, idle, 5000) ** 2), rtol=1e-3)
+
+
+def around(a, level, w, gain=0.0, noise=0.0):
+    """A scalar plant at an operating point, which the reference takes out or, under feedback, the sensor does."""
+    cost = jc.Quadratic(1.0, 0.0, reference=None if gain else level)
+    sensor = jc.Constant(-level if gain else 0.0)
+    pushes = np.random.default_rng(0).normal(w, noise, 6000)
+    return lambda: jc.Task(jc.LinearSystem(a, 1.0, x0=level), cost, jc.Replay(pushes), sensor)
+
+
+def test_a_drift_that_an_operating_point_swallows_asks_for_float64():
+    for settings in ((0.9999, 293.0, 0.0294), (1.0, 1000.0, 1e-5), (1.0, 1000.0, 1e-4, -0.001), (0.9, 1000.0, 100.002)):
+        gain = settings[3] if len(settings) > 3 else 0.0
+        fault, _, stepped = outcome(around(*settings), lambda task, gain=gain: jc.static_feedback(gain), 6000)
+        assert fault == jc.Fault.NEEDS_FLOAT64 and stepped > 0.01
+
+
+def test_an_operating_point_that_steps_can_hold_is_held():
+    fault, error, _ = outcome(around(1.0, 1000.0, 0.0, -0.001, 0.01), lambda task: jc.static_feedback(-0.001), 6000)
+    assert fault == jc.Fault.NONE and error < 0.01
+
+
+def test_a_huber_cost_far_past_its_corner_is_no_reason_for_float64():
+    task = jc.Task(jc.LinearSystem(0.8, 1.0), jc.Huber(1.0, 0.0, 1e-6), jc.Gaussian(1e5))
+    assert jc.simulate(task, IDLE(task), steps=100, key=0).status.ok

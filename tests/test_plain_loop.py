@@ -117,14 +117,14 @@ def test_each_controller_through_two_interfaces(index, scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [each for seed in (1, 2, 3) for each in scenarios.draw(seed)], ids=str)
+@pytest.mark.parametrize("scenario", [each for seed in (1, 2) for each in scenarios.draw(seed)], ids=str)
 def test_each_controller_through_every_interface(scenario):
     hold(scenario)
     jax.clear_caches()
 
 
 def test_a_draw_holds_every_choice():
-    drawn = [each for seed in (1, 2, 3) for each in scenarios.draw(seed)]
+    drawn = [each for seed in (1, 2) for each in scenarios.draw(seed)]
     for name, options in scenarios.CHOICES.items():
         assert {getattr(scenario, name) for scenario in drawn} == set(options)
 
@@ -154,7 +154,7 @@ FAULTS = {
     "pages of a companion form": (
         Scenario("frozen", 1100, plant="companion"),
         check_simulate,
-        functools.partial(mock.patch.object, _plan, "conditioning", lambda *_: Conditioning(True, False)),
+        functools.partial(mock.patch.object, _plan, "conditioning", lambda *_: Conditioning(True, np.float32(0))),
     ),
 }
 

@@ -176,3 +176,16 @@ def test_a_printed_summary_hides_no_column():
     results = xr.Dataset(values | dict(failed=(lanes, [[False, False]])), dict(controller=["first-order DRC" * 3]))
     printed = str(jc.summary(results).round(1))
     assert "..." not in printed and "total_regret " in printed and printed.count("1790.0") == 2
+
+
+@pytest.mark.parametrize("R", [1e-4, 1e-7])
+def test_in_float32_a_slow_tone_is_cancelled_as_deeply_as_in_float64(R):
+    def best(x64):
+        with jax.enable_x64(x64):
+            task = jc.Task(problems.plant(), jc.Quadratic(1.0, R), jc.Sinusoid(3000))
+            family = jc.drc(task.plant, task.cost, nominal=jc.static_feedback(0.0), memory=4)
+            found = jc.best_in_hindsight(task, family, jc.simulate(task, family.nominal, steps=400))
+            return total(found.rollout.cost), float(found.gap)
+
+    (cost, gap), (least, _) = best(False), best(True)
+    assert cost == pytest.approx(least, rel=0.01) and cost - gap < 1.001 * least

@@ -4,6 +4,7 @@ The twin has the plant's and the nominal controller's matrices before rounding, 
 disturbances and extra inputs. It so parts from the run by just the round-off that the loop amplifies.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from .._stages import Stage, weigh
 from ..systems._linear_controller import LinearController, disturbance_response, input_response
 from ..systems._plant import LinearSystem
 
-_TOLERANCE = 0.01  # Of the signals' size, and of their square, which is what a cost sees.
+TOLERANCE = 0.01  # Of the total cost, and of the signals' size.
 
 
 class Audit(NamedTuple):
@@ -26,7 +27,7 @@ class Audit(NamedTuple):
     drift: Float[Array, " dx+ds"]  # The twin's state less the run's.
     size: Float[Array, ""]  # The square of [y; u].
     error: Float[Array, ""]  # The square of the twin's [y; u] less the run's.
-    excess: Float[Array, ""]  # The twin's square less the run's.
+    excess: Float[Array, ""]  # The twin's cost less the run's.
 
     @staticmethod
     def initial(states: int) -> "Audit":
@@ -47,23 +48,47 @@ class Stretch(NamedTuple):
 
 
 def audited(
-    audit: Audit, plant: LinearSystem, nominal: LinearController, costs: Stage, stretch: Stretch
+    audit: Audit, plant: LinearSystem, nominal: LinearController, costs: Stage, stretch: Stretch, spent: Array
 ) -> tuple[Audit, Bool[Array, " n"]]:
-    """The audit after these steps, and for each whether the run up to it is off by more than the tolerance."""
+    """The audit after these steps, and for each whether the run up to it is off by more than the tolerance.
+
+    `spent` is the run's cost before them.
+    """
     audit, plant, nominal, costs, stretch = lax.stop_gradient((audit, plant, nominal, costs, stretch))
     drift, errors = in_float64(_follow, plant.dtype, plant, nominal, audit.drift, stretch)
 
-    def squares(left: Array, right: Array) -> Float[Array, " n"]:
-        products = jax.vmap(weigh)(costs.root, left) * jax.vmap(weigh)(costs.root, right)
-        return jnp.where(stretch.active, products.sum(1), 0)
+    def so_far(before: Array, values: Float[Array, " n"]) -> Float[Array, " n"]:
+        return before + jnp.cumsum(jnp.where(stretch.active, values, 0))
 
+    cost_at = functools.partial(jax.vmap(lambda stage, v: stage(v)), costs)
     # A learner that cancels a sensor's disturbance makes y small, but adapts to the plant as it was rounded.
     unsensed = stretch.v - jnp.pad(stretch.e, ((0, 0), (0, plant.du)))
-    size = audit.size + jnp.cumsum(jnp.maximum(squares(stretch.v, stretch.v), squares(unsensed, unsensed)))
-    error = audit.error + jnp.cumsum(squares(errors, errors))
-    excess = audit.excess + jnp.cumsum(squares(errors, 2 * stretch.v + errors))
-    wrong = (error > _TOLERANCE**2 * size) | (abs(excess) > _TOLERANCE * size)
-    return Audit(drift, size[-1], error[-1], excess[-1]), wrong & (size > 0)
+    size = so_far(audit.size, jnp.maximum(_squares(costs, stretch.v), _squares(costs, unsensed)))
+    error = so_far(audit.error, _squares(costs, errors))
+    excess = so_far(audit.excess, cost_at(stretch.v + errors) - cost_at(stretch.v))
+    total = so_far(spent, cost_at(stretch.v))
+    wrong = (error > TOLERANCE**2 * size) | (abs(excess) > TOLERANCE * abs(total))
+    return Audit(drift, size[-1], error[-1], excess[-1]), wrong
+
+
+def exposure(
+    plant: LinearSystem, x: Array, costs: Stage, w: Array, e: Array, mean_cost: Float[Array, ""]
+) -> Float[Array, ""]:
+    """How many times larger the terms of y are than the misses that make the cost, in the state x.
+
+    It is large around an operating point, or where an output is the small difference of large states.
+    """
+    plant, x, costs, w, e = lax.stop_gradient((plant, x, costs, w, e))
+    as_v = lambda y: jnp.pad(jnp.broadcast_to(y, e.shape), ((0, 0), (0, plant.du)))
+    terms = _squares(costs, as_v(abs(plant.C) @ abs(x))).mean()
+    jolts = (w - w.mean(0, keepdims=True)) @ plant.C.T  # What is steady in w may just hold the operating point.
+    misses = _squares(costs, as_v(e + (plant.C @ x)[None]) - costs.target) + _squares(costs, as_v(jolts))
+    level = jnp.maximum(misses.mean(), 2 * mean_cost)
+    return jnp.sqrt(terms / jnp.maximum(level, jnp.finfo(level.dtype).tiny))
+
+
+def _squares(costs: Stage, v: Float[Array, "n p"]) -> Float[Array, " n"]:
+    return jnp.sum(jax.vmap(weigh)(costs.root, v) ** 2, 1)
 
 
 @compiled

@@ -1,5 +1,6 @@
 """The total cost of a fixed filter over a run's disturbances, as an objective to minimise."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from .._signals import PAGE
 from .._stages import weigh
-from ..controllers._drc import DRC, Filter, PagedLoop, Regressors
+from ..controllers._drc import DRC, PagedLoop, Regressors
 from ..learners._learner import AffineLoss
 from ..learners._offline import Expansion, Objective, expand_losses
 from ._plan import Route, lifts_in_float64
@@ -59,7 +60,7 @@ class FilterCost(Objective):
 
     def expand(self, z: Float[Array, " d"], softness: Float[Array, ""]) -> Expansion:
         """One pass over the run, in constant memory."""
-        plant, family = self.task.plant, self.family
+        plant, family = self.task.plant, self.exact_family
         cost = self.task.cost.schedule(plant.dy, plant.du, plant.dtype)
         paged = PagedLoop(family, plant, self.liftable)
         # If the weights are constant and the features are plain lags, the last lag's rows determine all of `bound`.
@@ -101,11 +102,10 @@ class FilterCost(Objective):
             return total
         return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], final)))
 
-    def playing(self, params: Filter) -> DRC:
-        """The controller with this filter, rounded as the run's precision would."""
-        if self.single:  # Rounding moves the value, and leaves the derivative alone.
-            params += lax.stop_gradient(lax.reduce_precision(params, 8, 23) - params)
-        return self.family.frozen(params)
+    @property
+    def exact_family(self) -> DRC:
+        """Rounding spoils an observer, which puts faint signals into the features that float64 does not have."""
+        return dataclasses.replace(self.family, nominal=self.family.nominal.unrounded())
 
     @property
     def route(self) -> Route:

@@ -103,7 +103,7 @@ def without_limits(task: Task) -> Task:
 
 def _play_best(objective: FilterCost, save: tuple[str, ...]) -> tuple[Solution, LoopState, Signals]:
     solution = minimise(objective)
-    task, best = objective.task, objective.playing(solution.params)
+    task, best = objective.task, objective.exact_family.frozen(solution.params)
     plan = Plan(objective.steps, objective.route, save)
     return solution, *advance(task, best, rested(task, best, objective.key), objective.count, plan)
 

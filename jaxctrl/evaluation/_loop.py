@@ -1,5 +1,7 @@
 """The quick form of the plain loop: chapters of pages, each page taken in one leap where that is exact."""
 
+import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,15 +11,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arrays import cast, select
+from .._compiled import compiled
 from .._controller import Controller
 from .._lanes import any_lane, rarely, rematerialised
+from .._primitives import in_float64
 from .._signals import PAGE
 from .._stages import Stage, weigh
 from .._status import Fault, Status, StepInfo, fault_if
+from ..systems._conditioning import NOTICEABLE
 from ..systems._plant import LinearSystem, is_linear
-from ._audit import Audit, Stretch, audited
+from ._audit import TOLERANCE, Audit, Stretch, audited, exposure
 from ._plain_loop import Loop, initial_loop, step
-from ._plan import Plan, Route, linear_part
+from ._plan import Choice, Plan, Route, linear_part
 from ._task import Levels, Task, scan_pages
 from ._thinning import Entries, Thinning
 
@@ -28,6 +33,8 @@ _CHAPTER = 16  # Pages whose noise is drawn together.
 _KEPT_NUMBERS = 25_000_000
 _RUNAWAY = 1e10
 _BLUR = 1e-4  # The share of the cost that round-off in y may reach.
+_VERDICT = 8192  # The audit judges a run at its end, and after each this many steps.
+_MOST_EXPOSED = 100.0  # Up to this exposure, a delicate loop is no worse in leaps than in steps.
 
 Signals = dict[str, Array]
 
@@ -81,11 +88,36 @@ def advance(
 
     Each saved signal has an entry per `plan.every` steps: their sum if it is in SUMMED, else their last value.
     """
+    after, saved = _advance(task, controller, state, stop, plan)
+    if not plan.route.rehearsed:
+        return after, saved
+
+    # The audit takes the extra inputs as given, and so misses a learner that feeds on an observer's round-off.
+    def differs() -> Bool[Array, ""]:
+        arguments = lax.stop_gradient((task.for_float64(), controller, state, stop))
+        exact = in_float64(_rehearsed_cost, jnp.float32, *arguments, plan.steps)
+        return abs(after.spent - exact) > TOLERANCE * abs(exact)
+
+    wrong = rarely(state.t == 0, differs, jnp.bool_(False))
+    status = after.status.record(fault_if(wrong, Fault.NEEDS_FLOAT64)[None], state.t[None])
+    cost = jnp.where(wrong & after.status.ok, jnp.nan, saved["cost"])
+    return after._replace(status=status), saved | dict(cost=cost)
+
+
+@compiled
+def _rehearsed_cost(task: Task, controller: Any, state: LoopState, stop: Array, steps: int) -> Float[Array, ""]:
+    exact = dataclasses.replace(controller, nominal=controller.nominal.unrounded())
+    return _advance(task, exact, state._replace(audit=None), stop, Plan(steps, Route(), every=steps))[0].spent
+
+
+def _advance(
+    task: Task, controller: Controller, state: LoopState, stop: Int[Array, ""], plan: Plan
+) -> tuple[LoopState, Signals]:
     pages = math.ceil(plan.steps / PAGE)
     chapters = math.ceil(pages / _CHAPTER)
     length = PAGE * math.ceil(pages / chapters)
+    run = _Run(task, cast(controller, task.plant.dtype), plan.route, stop)
     stop = jnp.minimum(stop, state.t + plan.steps)  # Whole chapters may hold more steps than the plan.
-    run = _Run(task, cast(controller, task.plant.dtype), plan.route)
     start = state.t
 
     def chapter(state: LoopState, done: Int[Array, ""]) -> tuple[LoopState, Signals]:
@@ -132,11 +164,12 @@ def _early_gain(plant: LinearSystem) -> Float[Array, ""]:
 class _Run:
     """A controller on a task, while it is being traced."""
 
-    def __init__(self, task: Task, controller: Controller, route: Route) -> None:
+    def __init__(self, task: Task, controller: Controller, route: Route, stop: Int[Array, ""]) -> None:
         plant = task.plant
         self.task = task
         self.controller = controller
         self.route = route
+        self.stop = stop
         self.cost = task.cost.schedule(plant.dy, plant.du, plant.dtype)
         self.leap = None if route.leaps is False else controller.shortcut(plant)
         self.nominal = None if route.audited is False else linear_part(plant, controller)
@@ -150,8 +183,14 @@ class _Run:
         times, w, e, levels = self.task.draw(state.key, begin // PAGE, pages, state.levels)
         steps = _Steps(times, w, e, (times >= begin) & (times < end))
         loop = Loop(state.x, state.controller, state.v)
+        leaps = self.route.leaps
+        if self.nominal is not None:
+            # A leap folds the feedback into its matrices, which then no longer cancel an operating point exactly.
+            exposed = self.exposure(state, state.x, _Steps(*(leaf[0] for leaf in steps)))
+            leaps &= (exposed < _MOST_EXPOSED) | (self.route.error * exposed < NOTICEABLE)
+        page = functools.partial(self.page, leaps)
         # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
-        (loop, _), outcome = scan_pages(rematerialised(self.page), (loop, state.status.ok), steps)
+        (loop, _), outcome = scan_pages(rematerialised(page), (loop, state.status.ok), steps)
         steps, outcome = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (steps, outcome))
         if outcome.met is not None:
             steps = steps._replace(w=outcome.met[0], e=outcome.met[1])
@@ -164,7 +203,9 @@ class _Run:
             signals = {name: lax.dynamic_slice_in_dim(values, begin % PAGE, length) for name, values in signals.items()}
         return state, signals
 
-    def page(self, carry: tuple[Loop, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Loop, Array], _Outcome]:
+    def page(
+        self, leaps: Choice, carry: tuple[Loop, Array], inputs: tuple[Array, ...]
+    ) -> tuple[tuple[Loop, Array], _Outcome]:
         """A leap is tried first. If it does not count in some lane that is still alive, all take the steps."""
         loop, alive = carry
         steps = _Steps(*inputs)
@@ -178,7 +219,7 @@ class _Run:
 
         leap = self.leap(loop.controller, loop.x, steps.w, steps.e, steps.times, self.cost)
         # Within a page, a value that overflows would spread to earlier steps and hide when it happened.
-        counts = leap.exact & self.route.leaps & jnp.isfinite(leap.v).all()
+        counts = leap.exact & leaps & jnp.isfinite(leap.v).all()
         if self.task.input_limits is not None:
             u = leap.v[:, self.task.plant.dy :]
             counts &= (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
@@ -222,12 +263,13 @@ class _Run:
 
         bounded = (abs(y) <= jnp.where(scale > 0, _RUNAWAY * scale, jnp.inf)).all(1)
         faults = fault_if(~(jnp.isfinite(cost) & bounded), Fault.DIVERGED)
-        faults = jnp.where(inaccurate, jnp.int32(Fault.NEEDS_FLOAT64), faults)
+        judged = (faults > 0) | (times == self.stop - 1) | (times % _VERDICT == _VERDICT - 1)
+        faults = jnp.where(inaccurate & judged, jnp.int32(Fault.NEEDS_FLOAT64), faults)
         reported = outcome.info.ending_at(self.task.duration, times).fault
         faults = jnp.where(reported > 0, reported, faults)
         status = before.status.record(jnp.where(active, faults, 0), times)
-        if before.audit is not None:
-            blurred = self.is_blurred(before.t, loop.x, active.sum(dtype=spent.dtype), spent)
+        if before.audit is not None and self.route.audited is not True:
+            blurred = self.is_blurred(before.t, loop.x, outcome.v, active, spent) & ~jnp.asarray(self.route.audited)
             status = status.record(fault_if(blurred, Fault.NEEDS_FLOAT64)[None], before.t[None])
 
         cost = jnp.where(status.ok | (times < status.step), cost, jnp.nan)
@@ -248,11 +290,21 @@ class _Run:
             return audit, fine
         ends = [jnp.concatenate([end.x, self.linear_state(end)]) for end in (before, loop)]
         stretch = Stretch(ends[0], ends[1], steps.w, steps.e, outcome.extra, outcome.v, steps.active)
-        work = lambda: audited(audit, self.task.plant, nominal, stages, stretch)
-        return rarely(jnp.asarray(self.route.audited), work, (audit, fine))
+        first_page = _Steps(*(leaf[:PAGE] for leaf in steps))
+        exposed = jnp.maximum(self.exposure(before, before.x, first_page), self.exposure(before, loop.x, first_page))
+        needed = (audit.size > 0) | ~(self.route.error * jnp.maximum(exposed, 1) < NOTICEABLE)
+        work = lambda: audited(audit, self.task.plant, nominal, stages, stretch, before.spent)
+        return rarely(needed & self.route.audited, work, (audit, fine))
 
-    def is_blurred(self, t: Array, x: Array, steps: Float[Array, ""], spent: Float[Array, ""]) -> Bool[Array, ""]:
-        """An output that is the small difference of large states is lost in their round-off."""
-        plant = self.task.plant
+    def exposure(self, before: LoopState, x: Array, page: _Steps) -> Float[Array, ""]:
+        # The weights of a cost with kinks are not in the units of its value.
+        mean_cost = (not self.task.cost.kinked) * before.spent / jnp.maximum(before.t, 1).astype(x.dtype)
+        return exposure(self.task.plant, x, self.cost.over(page.times), page.w, page.e, mean_cost)
+
+    def is_blurred(self, t: Array, x: Array, v: Array, active: Array, spent: Float[Array, ""]) -> Bool[Array, ""]:
+        """Without an audit: an output that is the small difference of large states is lost in their round-off."""
+        plant, stage = self.task.plant, self.cost.at(t)
         blur = jnp.pad(jnp.finfo(x.dtype).eps * abs(plant.C) @ abs(x), (0, plant.du))
-        return (spent > 0) & (steps * jnp.sum(weigh(self.cost.at(t).root, blur) ** 2) > _BLUR * spent)
+        if self.task.cost.kinked:
+            spent = jnp.sum(weigh(stage.root, jnp.where(active[:, None], v - stage.target[None], 0).T) ** 2)
+        return (spent > 0) & (active.sum(dtype=x.dtype) * jnp.sum(weigh(stage.root, blur) ** 2) > _BLUR * spent)

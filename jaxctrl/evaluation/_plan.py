@@ -7,14 +7,16 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._arrays import is_traced
 from .._compiled import compiled
 from .._controller import Controller
 from .._linalg import spectral_radius, squares_badly
 from .._primitives import WithDerivative, in_float64
-from ..systems._conditioning import conditioning
+from .._signals import Gaussian
+from ..controllers._drc import DRC
+from ..systems._conditioning import NOTICEABLE, conditioning
 from ..systems._linear_controller import LinearController, disturbance_response, static_feedback
 from ..systems._plant import LinearSystem, is_linear
 from ._task import Task
@@ -25,7 +27,9 @@ Choice = bool | Bool[Array, ""]
 
 class Route(NamedTuple):
     leaps: Choice = False
-    audited: Choice = False
+    audited: Choice = False  # Whether the audit is ready, for the chapters that may need it.
+    error: Float[ArrayLike, ""] = np.float32(0)  # See `Conditioning`.
+    rehearsed: bool = False  # Whether a learner's first steps are taken in float64 too.
 
 
 class Plan(NamedTuple):
@@ -43,17 +47,25 @@ def route_of(task: Task, controller: Any) -> Route:
     nominal = linear_part(plant, controller)
     traced = is_traced(plant, nominal)
     with contextlib.nullcontext() if traced else jax.core.eval_context():
-        liftable, audited = conditioning(plant, nominal)
+        liftable, error = conditioning(plant, nominal)
         if not traced:
-            liftable, audited = bool(liftable), bool(audited)
-        if plant.dtype != jnp.float32:
-            audited = False
-        # Feedback that the twin lacks may be all that holds it together.
-        open_ended = nominal is not controller or task.is_adaptive or task.input_limits is not None
-        if open_ended and audited is not False:
-            stable = in_float64(_is_stable, plant.dtype, plant, nominal)
-            audited = audited & (stable if traced else bool(stable))
-    return Route(_both(liftable, _has_exact_shortcut(task, controller)), audited)
+            liftable, error = bool(liftable), np.asarray(error)
+        audited = plant.dtype == jnp.float32 and _can_audit(task, controller, nominal, error)
+    learns = isinstance(controller, DRC) and controller.learner is not None and nominal is controller.nominal
+    rehearsed = learns and liftable is False and plant.dtype == jnp.float32
+    return Route(_both(liftable, _has_exact_shortcut(task, controller)), audited, error, rehearsed)
+
+
+def _can_audit(task: Task, controller: Any, nominal: LinearController, error: Any) -> Choice:
+    traced = is_traced(error)
+    if not traced and error < np.float32(NOTICEABLE):  # The loop is stable, and only an operating point can hurt.
+        offset = task.cost.reference is not None or any(type(term) is not Gaussian for _, term in task.sensor.terms())
+        return offset or bool(np.any(np.asarray(task.plant.x0)))
+    if nominal is controller and not task.is_adaptive and task.input_limits is None:
+        return True
+    # Feedback that the twin lacks may be all that holds it together.
+    stable = in_float64(_is_stable, task.plant.dtype, task.plant, nominal)
+    return stable if traced else bool(stable)
 
 
 def lifts_in_float64(plant: LinearSystem, nominal: LinearController) -> bool:

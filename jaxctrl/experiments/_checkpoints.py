@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._files import FilePath, check_format, load_arrays, save_arrays, write_once
+from .._files import FilePath, LaterFormat, check_format, load_arrays, save_arrays, write_once
 from ._batches import Arrays
 from ._layout import Layout
 from ._record import Record
@@ -82,7 +82,12 @@ class Checkpoints:
 
 
 def read_batch(path: Path) -> Batch:
-    arrays = load_arrays(path)
+    try:
+        arrays = load_arrays(path)
+    except LaterFormat:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{error}. Delete that file, and the sweep computes its points again") from None
     if "points" not in arrays:
         raise ValueError(f"{path} is not a sweep's batch")
     record = Record.parse(json.loads(arrays["record"].item()), path) if "record" in arrays else None

@@ -150,6 +150,8 @@ def _names_of(controllers: Any) -> list[str]:
 
 def _count_seeds(seeds: Any) -> int:
     listed = hasattr(seeds, "__len__") and getattr(seeds, "ndim", 1) > 0
+    if isinstance(seeds, range):
+        seeds = seeds[: _MOST_SEEDS + 1]  # `len` fails on a range past 64 bits.
     return as_count(len(seeds) if listed else seeds, "the number of seeds", most=_MOST_SEEDS)
 
 

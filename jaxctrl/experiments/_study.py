@@ -138,7 +138,8 @@ class Study:
 
         def play(objective: FilterCost, params: Any, recording: Recording | None, route: Route, tick: Tick) -> Any:
             own, plan = _Own(params, recording), self._plan(route, ("cost",), False)
-            return self._follow(objective.task, objective, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
+            family = objective.exact_family if objective.task.plant.dtype == jnp.float64 else objective.family
+            return self._follow(objective.task, family, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
 
         cost = play(objective, best.params.astype(objective.task.plant.dtype), recording, route, tick)
         faithful = abs(cost.sum(1) - best.cost) <= _PLAYING_ERROR * abs(best.cost)
@@ -166,9 +167,8 @@ def _replaying(task: Task, recording: Any) -> Task:
     return eqx.tree_at(lambda task: (task.process, task.sensor), task, tuple(map(Replay, recording)))
 
 
-def _specialised(task: Task, player: Any, own: _Own) -> tuple[Task, Any]:
-    """A lane's task and controller. The `player` is a controller, or the objective whose best filters are played."""
-    return _replaying(task, own.recording), player if own.params is None else player.playing(own.params)
+def _specialised(task: Task, controller: Any, own: _Own) -> tuple[Task, Any]:
+    return _replaying(task, own.recording), controller if own.params is None else controller.frozen(own.params)
 
 
 @compiled

@@ -25,6 +25,8 @@ Scalar = Float[Array, ""]
 # Float32 signals carry round-off, which a solver in float64 would cancel with huge parameters that then fail in
 # float32. Each parameter is charged as if its signal had this much noise, in power.
 FLOAT32_NOISE = 5e-12
+_AFFORDABLE = 0.004  # The share of the cost that this may give up.
+_LESSENING = 32.0
 
 _MOST_ROUNDS = 300
 _KINKED_GAP = 1e-5  # The share of the cost that smoothing may add to the gap in the end.
@@ -129,17 +131,37 @@ class _Search:
         powers = jnp.where(jnp.diag(bound) > 0, jnp.diag(bound), 1)
         # Below this, the sums cannot tell a direction from one that no signal excites.
         self.least_damping = (64 if start.dtype == jnp.float64 else 8) * self.eps
-        self.ridge = lax.stop_gradient(FLOAT32_NOISE * objective.single * powers)
         self.exact_metric = factor(bound + jnp.diag(self.least_damping * powers))
-        self.merit_metric = self.exact_metric
+        self.ridge, self.merit_metric = 0 * powers, self.exact_metric
         if objective.single:
-            self.merit_metric = factor(bound + jnp.diag(self.least_damping * powers + self.ridge))
+            self.ridge, self.merit_metric = self.affordable_ridge(powers)
         self.scales = powers
         if not self.free:  # A projection is easier in a metric that is damped alike in all directions.
             diameter = objective.domain.diameter(objective.shape).astype(start.dtype)
             size = jnp.trace(bound) + divide(norm(self.first.gradient), diameter)
             self.scales = jnp.full_like(powers, jnp.where(size > 0, size, 1))
             self.least_damping = max(1e-12, self.eps)
+
+    def affordable_ridge(self, powers: Vector) -> tuple[Vector, Factored]:
+        """The ridge for float32's noise, lessened while it gives up more than fitting that noise could gain."""
+        first, powers, exact_metric = lax.stop_gradient((self.first, powers, self.exact_metric))
+        affordable = _AFFORDABLE + 0.25 * len(powers) / self.objective.count.astype(powers.dtype)
+
+        def lessened(last: tuple[Scalar, Factored]) -> tuple[Scalar, Factored]:
+            noise = last[0] / _LESSENING
+            return noise, factor(first.bound + jnp.diag((self.least_damping + noise) * powers))
+
+        def too_dear(last: tuple[Scalar, Factored]) -> Bool[Array, ""]:
+            noise, metric = last
+            move = -metric.solve(first.gradient)
+            gradient = first.gradient + first.bound @ move
+            cost = first.value + (first.gradient + gradient) @ move / 2
+            given_up = jnp.sum(exact_metric.whiten(gradient) ** 2) / 2
+            return (noise > 2 * FLOAT32_NOISE) | (self.quadratic & (given_up > affordable * cost) & (noise > self.eps))
+
+        start = jnp.asarray(_LESSENING * FLOAT32_NOISE, powers.dtype), exact_metric
+        noise, metric = lax.while_loop(too_dear, lessened, start)
+        return noise * powers, metric
 
     def expand(self, z: Vector, softness: Scalar) -> Expansion:
         if not self.quadratic:

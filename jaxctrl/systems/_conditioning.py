@@ -16,15 +16,12 @@ from ._plant import LinearSystem
 from ._response import StateSpace
 
 _LONGEST = 2**30  # Steps. No run is much longer.
-_NOTICEABLE = 2e-3  # An estimate of the relative error, at which the true one is still far under 1%.
+NOTICEABLE = 2e-3  # An estimate of the relative error, at which the true one is still far under 1%.
 
 
 class Conditioning(NamedTuple):
-    """`liftable`: a page of steps as one product is about as accurate as the steps. `delicate`: even the steps may
-    lose a noticeable part of the signals."""
-
-    liftable: Bool[Array, ""]
-    delicate: Bool[Array, ""]
+    liftable: Bool[Array, ""]  # Whether a page of steps as one product is about as accurate as the steps.
+    error: Float[Array, ""]  # An estimate of the steps' error, as a share of the state. It stops at NOTICEABLE.
 
 
 class _Powers(NamedTuple):
@@ -49,11 +46,11 @@ def conditioning(plant: LinearSystem, nominal: LinearController) -> Conditioning
     def undecided(last: _Powers) -> Array:
         # A long delay in a loop shows only once the powers have gone round it.
         alive = (cancellation(last.power) > 1e-3) | ((last.steps < len(A)) & last.power.any())
-        return (last.steps < PAGE) | (alive & (last.steps < _LONGEST) & (per_step * last.total < _NOTICEABLE))
+        return (last.steps < PAGE) | (alive & (last.steps < _LONGEST) & (per_step * last.total < NOTICEABLE))
 
     powers = lax.while_loop(undecided, double, _Powers(jnp.int32(1), A, cancellation(A), cancellation(A)))
     # A page's error is about eps * peak^2: its product cancels that much, and the next page amplifies the result.
-    return Conditioning(powers.peak < eps**-0.2, ~(per_step * powers.total < _NOTICEABLE))
+    return Conditioning(powers.peak < eps**-0.2, jnp.fmin(per_step * jnp.maximum(powers.total, 1), NOTICEABLE))
 
 
 def check_rounding(model: LinearSystem | None, nominal: LinearController) -> None:
