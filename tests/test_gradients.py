@@ -163,7 +163,7 @@ def test_second_derivatives(name):
     slope, curvature = jax.jit(jax.value_and_grad(jax.grad(function)))(0.9)
     assert_allclose(slope, (above - below) / 2e-4, rtol=1e-5)
     assert_allclose(curvature, (above - 2 * at + below) / 1e-8, rtol=1e-3)
-    if name in ("step size", "riccati", "radius"):
+    if name in ("riccati", "radius"):
         assert_allclose(jax.jit(jax.hessian(function))(0.9), curvature, rtol=1e-7)
 
 

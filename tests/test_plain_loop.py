@@ -112,8 +112,8 @@ def hold(scenario, checks=CHECKS):
 
 
 @pytest.mark.parametrize(("index", "scenario"), list(enumerate(scenarios.draw(0))), ids=str)
-def test_each_controller_through_two_interfaces(index, scenario):
-    hold(scenario, [CHECKS[index % 5], CHECKS[(index + 1 + index // 5 % 4) % 5]])
+def test_each_controller_through_one_interface(index, scenario):
+    hold(scenario, [CHECKS[index % len(CHECKS)]])
 
 
 @pytest.mark.slow

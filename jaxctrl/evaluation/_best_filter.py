@@ -1,6 +1,5 @@
 """The total cost of a fixed filter over a run's disturbances, as an objective to minimise."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -35,8 +34,8 @@ class _Pass(NamedTuple):
 class FilterCost(Objective):
     """The cost of a filter of `family`, on the task's plant, over the first `count` of at most `steps` steps.
 
-    Build it in the run's own precision. Minimise it, and play the result, in float64: where the best filter is
-    large, float32's round-off would add percents to its cost.
+    Build it in the run's own precision. Minimise it, and play the result, `unrounded` and in float64. Rounding
+    spoils an observer, which puts faint false signals into the features, and a large filter amplifies round-off.
     """
 
     task: Task
@@ -60,7 +59,7 @@ class FilterCost(Objective):
 
     def expand(self, z: Float[Array, " d"], softness: Float[Array, ""]) -> Expansion:
         """One pass over the run, in constant memory."""
-        plant, family = self.task.plant, self.exact_family
+        plant, family = self.task.plant, self.family
         cost = self.task.cost.schedule(plant.dy, plant.du, plant.dtype)
         paged = PagedLoop(family, plant, self.liftable)
         # If the weights are constant and the features are plain lags, the last lag's rows determine all of `bound`.
@@ -101,11 +100,6 @@ class FilterCost(Objective):
         if final is None:
             return total
         return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], final)))
-
-    @property
-    def exact_family(self) -> DRC:
-        """Rounding spoils an observer, which puts faint signals into the features that float64 does not have."""
-        return dataclasses.replace(self.family, nominal=self.family.nominal.unrounded())
 
     @property
     def route(self) -> Route:

@@ -18,6 +18,7 @@ from ..domains._metrics import check_dense
 from ..learners._offline import Solution, minimise
 from ..systems._design import check_stabilises
 from ..systems._plant import is_linear
+from ..systems._rounding import unrounded
 from ._best_filter import FilterCost
 from ._loop import SIGNALS, LoopState, Signals, advance, rested
 from ._plan import Plan
@@ -102,8 +103,9 @@ def without_limits(task: Task) -> Task:
 
 
 def _play_best(objective: FilterCost, save: tuple[str, ...]) -> tuple[Solution, LoopState, Signals]:
+    objective = unrounded(objective)
     solution = minimise(objective)
-    task, best = objective.task, objective.exact_family.frozen(solution.params)
+    task, best = objective.task, objective.family.frozen(solution.params)
     plan = Plan(objective.steps, objective.route, save)
     return solution, *advance(task, best, rested(task, best, objective.key), objective.count, plan)
 

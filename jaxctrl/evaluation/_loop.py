@@ -1,6 +1,5 @@
 """The quick form of the plain loop: chapters of pages, each page taken in one leap where that is exact."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from .._stages import Stage, weigh
 from .._status import Fault, Status, StepInfo, fault_if
 from ..systems._conditioning import NOTICEABLE
 from ..systems._plant import LinearSystem, is_linear
+from ..systems._rounding import unrounded
 from ._audit import TOLERANCE, Audit, Stretch, audited, exposure
 from ._plain_loop import Loop, initial_loop, step
 from ._plan import Choice, Plan, Route, linear_part
@@ -106,8 +106,8 @@ def advance(
 
 @compiled
 def _rehearsed_cost(task: Task, controller: Any, state: LoopState, stop: Array, steps: int) -> Float[Array, ""]:
-    exact = dataclasses.replace(controller, nominal=controller.nominal.unrounded())
-    return _advance(task, exact, state._replace(audit=None), stop, Plan(steps, Route(), every=steps))[0].spent
+    task, controller = unrounded((task, controller))
+    return _advance(task, controller, state._replace(audit=None), stop, Plan(steps, Route(), every=steps))[0].spent
 
 
 def _advance(

@@ -22,6 +22,7 @@ from ..evaluation._plan import Plan, Route, route_of
 from ..evaluation._simulate import as_saved
 from ..evaluation._task import Task
 from ..learners._offline import Solution, minimise
+from ..systems._rounding import unrounded
 from ._batches import Arrays, Tick, across_lanes, batch_size_for, run_batches
 
 SEGMENT = 8192  # Steps per compiled call. Between calls the host reports progress and sums in float64.
@@ -138,8 +139,10 @@ class Study:
 
         def play(objective: FilterCost, params: Any, recording: Recording | None, route: Route, tick: Tick) -> Any:
             own, plan = _Own(params, recording), self._plan(route, ("cost",), False)
-            family = objective.exact_family if objective.task.plant.dtype == jnp.float64 else objective.family
-            return self._follow(objective.task, family, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
+            objective = (
+                unrounded(objective) if objective.single and objective.task.plant.dtype == jnp.float64 else objective
+            )
+            return self._follow(objective.task, objective.family, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
 
         cost = play(objective, best.params.astype(objective.task.plant.dtype), recording, route, tick)
         faithful = abs(cost.sum(1) - best.cost) <= _PLAYING_ERROR * abs(best.cost)
@@ -194,6 +197,8 @@ def _segment(task: Task, controller: Any, state: LoopState, own: _Own, stop: Any
 
 @compiled
 def _best_filters(objective: FilterCost, seeds: Seeds, recordings: Recording | None) -> Solution:
+    objective = unrounded(objective)
+
     def solve(lane: tuple[Array, Any]) -> Solution:
         seed, recording = lane
         own = _replaying(objective.task, recording), jax.random.key(seed)

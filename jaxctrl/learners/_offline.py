@@ -25,8 +25,9 @@ Scalar = Float[Array, ""]
 # Float32 signals carry round-off, which a solver in float64 would cancel with huge parameters that then fail in
 # float32. Each parameter is charged as if its signal had this much noise, in power.
 FLOAT32_NOISE = 5e-12
-_AFFORDABLE = 0.004  # The share of the cost that this may give up.
+_AFFORDABLE = 0.006  # The share of the cost that this may give up.
 _LESSENING = 32.0
+_GAP_MARGIN = 1.25  # A damped metric understates what the faintest directions hold.
 
 _MOST_ROUNDS = 300
 _KINKED_GAP = 1e-5  # The share of the cost that smoothing may add to the gap in the end.
@@ -145,7 +146,7 @@ class _Search:
     def affordable_ridge(self, powers: Vector) -> tuple[Vector, Factored]:
         """The ridge for float32's noise, lessened while it gives up more than fitting that noise could gain."""
         first, powers, exact_metric = lax.stop_gradient((self.first, powers, self.exact_metric))
-        affordable = _AFFORDABLE + 0.25 * len(powers) / self.objective.count.astype(powers.dtype)
+        affordable = _AFFORDABLE + 0.02 * len(powers) / self.objective.count.astype(powers.dtype)
 
         def lessened(last: tuple[Scalar, Factored]) -> tuple[Scalar, Factored]:
             noise = last[0] / _LESSENING
@@ -183,7 +184,7 @@ class _Search:
         return _Point(z, at, at.value + self.ridge @ z**2 / 2, gap)
 
     def floor(self, point: _Point) -> Scalar:
-        return point.at.cost - point.at.excess - self.gap(point.z, point.at.gradient, self.exact_metric)
+        return point.at.cost - point.at.excess - _GAP_MARGIN * self.gap(point.z, point.at.gradient, self.exact_metric)
 
     def metric(self, at: Expansion, damping: Scalar | float, ridge: Vector) -> Factored:
         if at.hessian is None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -40,14 +41,16 @@ def lqg(plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: 
     """
     check_design(plant, cost)
     covariances = as_weight(process_cov, "process_cov"), as_weight(sensor_cov, "sensor_cov")
-    F, filter_gain, (A, B, C, D, Cw), round_off = in_float64(_lqg, plant.dtype, plant, cost, *covariances, plant.dtype)
+    F, filter_gain, (A, B, C, D, Bu, Cw), round_off = in_float64(
+        _lqg, plant.dtype, plant, cost, *covariances, plant.dtype
+    )
     _solved(F, _NO_REGULATOR)
     _solved(
         filter_gain,
         "plant has no stable Kalman filter: (A, C) is not detectable, so no controller stabilises it, or "
         "process_cov misses a mode on the unit circle, or both covariances leave an output without noise",
     )
-    controller = LinearController(A, B, C, D, Bu=plant.B, Cw=Cw)
+    controller = LinearController(A, B, C, D, Bu=Bu, Cw=Cw)
     return eqx.tree_at(lambda controller: controller.round_off, controller, round_off)
 
 
@@ -133,6 +136,15 @@ def _lqr(plant: LinearSystem, cost: Cost) -> Array:
 
 @compiled
 def _lqg(plant: LinearSystem, cost: Cost, process_cov: Array, sensor_cov: Array, dtype: jnp.dtype) -> Any:
+    """The design for the plant as it will be run, and what that lacks of the design for the plant as it was given."""
+    plants = [plant] if dtype == jnp.float64 else [plant, lax.stop_gradient(plant.unrounded())]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *plants)
+    designs = lax.map(lambda plant: _observer_based(plant, cost, process_cov, sensor_cov), stacked)
+    F, filter_gain, matrices = jax.tree.map(lambda leaf: leaf[0], designs)
+    return F, filter_gain, matrices, lost_in(dtype, matrices, [matrix[-1] for matrix in designs[2]])
+
+
+def _observer_based(plant: LinearSystem, cost: Cost, process_cov: Array, sensor_cov: Array) -> Any:
     A, B, C = plant.A, plant.B, plant.C
     F = _regulator(A, B, *design_weights(plant, cost))[1]
     process = dense(expand_weight(process_cov, plant.dx, "process_cov"))
@@ -140,8 +152,7 @@ def _lqg(plant: LinearSystem, cost: Cost, process_cov: Array, sensor_cov: Array,
     P = _regulator(A.T, C.T, process, sensor)[0]
     filter_gain = P @ C.T @ inverse(C @ P @ C.T + sensor)
     corrected, loop = identity_like(A) - filter_gain @ C, A + B @ F
-    matrices = loop @ corrected, loop @ filter_gain, F @ corrected, F @ filter_gain
-    return F, filter_gain, (*matrices, -C), lost_in(dtype, (*matrices, B))
+    return F, filter_gain, (loop @ corrected, loop @ filter_gain, F @ corrected, F @ filter_gain, B, -C)
 
 
 @compiled

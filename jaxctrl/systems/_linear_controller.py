@@ -61,7 +61,7 @@ class LinearController(CompiledController):
 
         self.A, self.B, self.C = block(A, "A", ds, ds), block(B, "B", ds, dy), block(C, "C", du, ds)
         self.Bu, self.Cw = block(Bu, "Bu", ds, du), block(Cw, "Cw", dy, ds)
-        self.round_off = round_off_of((A, B, C, D, Bu), _dynamics(self))
+        self.round_off = round_off_of((A, B, C, D, Bu, Cw), _matrices(self))
 
     @property
     def signature(self) -> tuple[int, int, Any]:
@@ -95,7 +95,7 @@ class LinearController(CompiledController):
 
     def unrounded(self) -> "LinearController":
         """The controller as it was given. Cast it to float64 first."""
-        return eqx.tree_at(_dynamics, self, restored(_dynamics(self), self.round_off))
+        return eqx.tree_at(_matrices, self, restored(_matrices(self), self.round_off))
 
     def linear_part(self) -> "LinearController | None":
         return self if self.is_linear else None
@@ -118,8 +118,8 @@ class LinearController(CompiledController):
         return leap
 
 
-def _dynamics(controller: LinearController) -> list[Array]:
-    return [controller.A, controller.B, controller.C, controller.D, controller.Bu]
+def _matrices(controller: LinearController) -> list[Array]:
+    return [controller.A, controller.B, controller.C, controller.D, controller.Bu, controller.Cw]
 
 
 def static_feedback(K: Values) -> LinearController:
