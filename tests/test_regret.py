@@ -68,9 +68,9 @@ def test_so_it_is_on_the_published_plants(name, float32):
             task, controller = posed(w)
             run = jc.simulate(task, controller.nominal, steps=5000)
             least = total(jc.best_in_hindsight(task, controller, run).rollout.cost)
-        errors = {route: cost / least - 1 for route, (cost, _) in best_by_every_route(*posed(w), 5000).items()}
-        print(name, kind, errors)
-        assert max(map(abs, errors.values())) < 0.01
+        for route, (cost, gap) in best_by_every_route(*posed(w), 5000).items():
+            print(f"{name}, {kind}, {route}: {cost / least - 1:.1e} over float64's, gap {gap / cost:.1e}")
+            assert abs(cost / least - 1) < 0.01 and cost - gap < 1.0001 * least
     jax.clear_caches()
 
 

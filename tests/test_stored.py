@@ -106,3 +106,12 @@ def test_a_sweep_in_format_1_refuses_another_experiment(swept, tmp_path):
     with pytest.raises(ValueError, match=r"results\.nc has other axes"):
         jc.sweep(recorded, folder=folder, gain=[0.0, -0.1, -0.2, 0.0], seed=7)
     xr.testing.assert_allclose(jc.sweep(recorded, folder=folder, **study.AXES), swept)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_float32_run_continues_with_or_without_a_stored_audit(version, float32):
+    task, controller = problems.task(), problems.controller()
+    like = jc.simulate(task, controller, steps=100, key=0).final
+    stored = jc.load_state(problems.HERE / "stored" / f"run-float32-format-{version}.npz", like)
+    found, expected = (jc.simulate(task, controller, steps=100, start=start).u for start in (stored, like))
+    assert_allclose(found, expected, atol=1e-3)

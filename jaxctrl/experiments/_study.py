@@ -139,15 +139,15 @@ class Study:
 
         def play(objective: FilterCost, params: Any, recording: Recording | None, route: Route, tick: Tick) -> Any:
             own, plan = _Own(params, recording), self._plan(route, ("cost",), False)
-            objective = (
-                unrounded(objective) if objective.single and objective.task.plant.dtype == jnp.float64 else objective
-            )
             return self._follow(objective.task, objective.family, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
+
+        def replay(objective: FilterCost, recording: Recording | None) -> Any:
+            return play(unrounded(objective), best.params, recording, objective.route, lambda _: None)
 
         cost = play(objective, best.params.astype(objective.task.plant.dtype), recording, route, tick)
         faithful = abs(cost.sum(1) - best.cost) <= _PLAYING_ERROR * abs(best.cost)
         if objective.single and not faithful.all():
-            exact = in_float64(play, np.float64, objective, best.params, recording, objective.route, lambda _: None)
+            exact = in_float64(replay, np.float64, objective, recording)
             cost = np.where(faithful[:, None], cost, exact)
         return dict(cost=cost, gap=best.gap_of(cost.sum(1)))
 

@@ -41,9 +41,8 @@ def lqg(plant: LinearSystem, cost: Cost, process_cov: Values = 1.0, sensor_cov: 
     """
     check_design(plant, cost)
     covariances = as_weight(process_cov, "process_cov"), as_weight(sensor_cov, "sensor_cov")
-    F, filter_gain, (A, B, C, D, Bu, Cw), round_off = in_float64(
-        _lqg, plant.dtype, plant, cost, *covariances, plant.dtype
-    )
+    F, filter_gain, matrices, round_off = in_float64(_lqg, plant.dtype, plant, cost, *covariances, plant.dtype)
+    A, B, C, D, Bu, Cw = matrices
     _solved(F, _NO_REGULATOR)
     _solved(
         filter_gain,

@@ -38,3 +38,7 @@ study.swept(folder=folder, batch_size=3)
 for path in folder.glob("batch-*"):
     if np.load(path)["points"][0] not in study.STORED_POINTS:
         path.unlink()
+
+with jax.enable_x64(False):
+    final = jc.simulate(problems.task(), problems.controller(), steps=100, key=0).final
+    jc.save_state(HERE / f"run-float32-format-{FORMAT}.npz", final)
