@@ -102,6 +102,7 @@ def _still(result: Array) -> ad.Zero:
 def _primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
+    primitive.is_high = lambda *avals, **params: False  # Its own lowering expands any high-level primitives inside.
     primitive.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
     return primitive
 

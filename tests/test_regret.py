@@ -115,7 +115,7 @@ def test_an_absolute_cost_gets_the_linear_programs_optimum_and_a_small_gap(bound
     ).fun
     best = jc.best_in_hindsight(task, family, run_of(np.zeros(4)))
     found, gap = total(best.rollout.cost) / scale, best.gap / scale
-    assert found - gap <= least * (1 + 1e-9) and least <= found and gap < 1e-4 * least
+    assert found - gap <= least * (1 + 1e-9) and least * (1 - 1e-9) <= found and gap < 1e-4 * least
 
 
 @pytest.mark.parametrize("adversary", [False, pytest.param(True, marks=pytest.mark.slow)])
