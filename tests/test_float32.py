@@ -219,3 +219,12 @@ def test_an_operating_point_that_steps_can_hold_is_held():
 def test_a_huber_cost_far_past_its_corner_is_no_reason_for_float64():
     task = jc.Task(jc.LinearSystem(0.8, 1.0), jc.Huber(1.0, 0.0, 1e-6), jc.Gaussian(1e5))
     assert jc.simulate(task, IDLE(task), steps=100, key=0).status.ok
+
+
+def test_a_learner_that_feeds_on_round_off_asks_for_float64_in_a_batch_too():
+    def status(dt):
+        task = tracking(problems.lags(3, dt))
+        run = lambda size: jc.simulate(task, jc.drc_ons(task.plant, task.cost, step_size=size), steps=2000).status
+        return jax.vmap(run)(np.ones(2)).fault.tolist()
+
+    assert status(0.03) == [jc.Fault.NEEDS_FLOAT64] * 2

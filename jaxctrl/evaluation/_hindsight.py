@@ -20,8 +20,9 @@ from ..systems._design import check_stabilises
 from ..systems._plant import is_linear
 from ..systems._rounding import unrounded
 from ._best_filter import FilterCost
-from ._loop import SIGNALS, LoopState, Signals, advance, rested
+from ._loop import SIGNALS, advance, rested
 from ._plan import Plan
+from ._records import LoopState, Signals
 from ._simulate import Rollout
 from ._task import Task
 

@@ -51,9 +51,11 @@ def route_of(task: Task, controller: Any) -> Route:
         if not traced:
             liftable, error = bool(liftable), np.asarray(error)
         audited = plant.dtype == jnp.float32 and _can_audit(task, controller, nominal, error)
-    learns = isinstance(controller, DRC) and controller.learner is not None and nominal is controller.nominal
+    exact = _has_exact_shortcut(task, controller)
+    # Only an exact model leaves a learner with features that hold nothing but round-off.
+    learns = isinstance(controller, DRC) and controller.learner is not None and exact is True
     rehearsed = learns and liftable is False and plant.dtype == jnp.float32
-    return Route(_both(liftable, _has_exact_shortcut(task, controller)), audited, error, rehearsed)
+    return Route(_both(liftable, exact), audited, error, rehearsed)
 
 
 def _can_audit(task: Task, controller: Any, nominal: LinearController, error: Any) -> Choice:

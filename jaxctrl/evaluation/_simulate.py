@@ -15,8 +15,9 @@ from .._compiled import compiled
 from .._controller import Controller
 from .._signals import PAGE
 from .._status import Status
-from ._loop import SIGNALS, LoopState, advance, entry_type, rested
+from ._loop import SIGNALS, advance, entry_type, rested
 from ._plan import Plan, route_of
+from ._records import LoopState
 from ._task import Task
 
 MAX_SAVED_BYTES = 4 * 2**30

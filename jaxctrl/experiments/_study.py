@@ -17,8 +17,9 @@ from .._signals import PAGE, Replay
 from ..controllers._drc import DRC
 from ..evaluation._best_filter import FilterCost
 from ..evaluation._hindsight import without_limits
-from ..evaluation._loop import SUMMED, LoopState, advance, rested
+from ..evaluation._loop import SUMMED, advance, rested
 from ..evaluation._plan import Plan, Route, route_of
+from ..evaluation._records import LoopState
 from ..evaluation._simulate import as_saved
 from ..evaluation._task import Task
 from ..learners._offline import Solution, minimise
