@@ -27,7 +27,7 @@ Scalar = Float[Array, ""]
 FLOAT32_NOISE = 5e-12
 _AFFORDABLE = 0.006  # The share of the cost that this may give up.
 _LESSENING = 32.0
-_GAP_MARGIN = 1.25  # A damped metric understates what the faintest directions hold.
+_GAP_MARGIN = 1.6  # A damped metric understates the faintest directions, by up to a third on published plants.
 
 _MOST_ROUNDS = 300
 _KINKED_GAP = 1e-5  # The share of the cost that smoothing may add to the gap in the end.
