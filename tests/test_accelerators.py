@@ -45,7 +45,7 @@ def regrets(A, radius, memory, seeds):
 
 
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.slow), "gpu"])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_whole_experiment_lowers_for_accelerators_at_full_precision(platform, backend):
     with tuned_for(backend):

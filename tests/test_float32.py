@@ -169,6 +169,7 @@ def test_a_fast_analogue_filter_keeps_its_poles_and_gain_when_sampled(order, x64
     assert_allclose(scipy.signal.dlsim((A, B, C, 0, 1), np.ones(3000))[1][-1], 1, rtol=1e-6 if x64 else 1e-4)
 
 
+@pytest.mark.slow
 def test_a_long_interval_is_summed_accurately_and_in_little_memory():
     task, steps = jc.Task(jc.LinearSystem(0.0, 1.0, x0=0.3), problems.cost(), jc.Constant(0.3)), 30_000_003
     run = jax.jit(lambda: jc.simulate(task, IDLE(task), steps=steps, every=10_000_001).cost).lower().compile()
@@ -221,6 +222,7 @@ def test_a_huber_cost_far_past_its_corner_is_no_reason_for_float64():
     assert jc.simulate(task, IDLE(task), steps=100, key=0).status.ok
 
 
+@pytest.mark.slow
 def test_a_learner_that_feeds_on_round_off_asks_for_float64_in_a_batch_too():
     def status(dt):
         task = tracking(problems.lags(3, dt))

@@ -150,7 +150,7 @@ TWICE = {
     "hindsight, radius": lambda x: best_of(x, 0.05 * x),
     "play": played,
 }
-QUICK = "step size", "roots at a tie", "riccati", "projection"
+QUICK = "roots at a tie", "riccati", "projection"
 
 
 @pytest.mark.parametrize(

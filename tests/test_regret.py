@@ -84,6 +84,7 @@ def test_play_finds_the_best_point_in_float32(float32):
     assert found == pytest.approx(least, rel=1e-3) and run.gap < 0.01 * least
 
 
+@pytest.mark.slow
 def test_the_comparator_meets_the_noise_that_a_users_source_drew_in_float32(float32):
     class Uniform(jc.Source):
         def values(self, key, times, like):

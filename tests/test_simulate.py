@@ -204,6 +204,7 @@ def test_act_and_update_are_pytrees_that_cross_jit():
 
 
 class TestResuming:
+    @pytest.mark.slow
     def test_a_frozen_controller_plays_its_own_filter(self):
         task, controller = problems.task(), problems.controller()
         start = jc.simulate(task, controller, steps=64, key=0).final
