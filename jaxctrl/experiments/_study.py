@@ -198,12 +198,10 @@ def _segment(task: Task, controller: Any, state: LoopState, own: _Own, stop: Any
 
 @compiled
 def _best_filters(objective: FilterCost, seeds: Seeds, recordings: Recording | None) -> Solution:
-    objective = unrounded(objective)
-
     def solve(lane: tuple[Array, Any]) -> Solution:
         seed, recording = lane
         own = _replaying(objective.task, recording), jax.random.key(seed)
-        return minimise(eqx.tree_at(lambda objective: (objective.task, objective.key), objective, own))
+        return minimise(unrounded(eqx.tree_at(lambda objective: (objective.task, objective.key), objective, own)))
 
     return across_lanes(solve)((seeds, recordings))
 
