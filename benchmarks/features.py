@@ -20,7 +20,9 @@ def gradient():
             controller = controller_of(task, size, learner=jc.SemiONS(rate))
             return jc.simulate(task, controller, steps=steps, key=0, save=()).cost.sum()
 
-        forward, backward = (jax.tree_util.Partial(jax.jit(function), 1.0) for function in (total, jax.grad(total)))
+        forward, backward = (
+            jax.tree_util.Partial(jax.jit(function), 1.0) for function in (total, jax.grad(total))
+        )
         yield row(name, backward, steps, against="forward run", rival=forward)
         buffers = backward.func.lower(1.0).compile().memory_analysis().temp_size_in_bytes
         yield dict(case=name, value=buffers / 1e9, unit="GB, buffers")
@@ -32,7 +34,9 @@ def python_loop():
         controller = controller_of(task, size)
         live = jc.Live(controller, task.cost)
 
-        def functional(task=task, controller=controller, measurements=measurements, start=controller.init()):  # noqa: B008
+        def functional(
+            task=task, controller=controller, measurements=measurements, start=controller.init()
+        ):
             state = start
             for y in measurements:
                 u, state = controller.act(state, y)
@@ -60,11 +64,23 @@ def unknown_plant():
     for name, size in WORKLOADS.items():
         task, nominal = task_of(size), jc.static_feedback(np.zeros((size.du, size.dy)))
         explored = jc.simulate(
-            task, jc.drc_ons_unknown(nominal, task.cost, steps=5000, exploration_steps=4999), steps=5000, key=0
+            task,
+            jc.drc_ons_unknown(nominal, task.cost, steps=5000, exploration_steps=4999),
+            steps=5000,
+            key=0,
         )
-        yield row(f"{name}, identify on 5000 samples", lambda run=explored: jc.identify(run.u, run.y), 1, "ms")
+        yield row(
+            f"{name}, identify on 5000 samples",
+            lambda run=explored: jc.identify(run.u, run.y),
+            1,
+            "ms",
+        )
         arguments = task, jc.drc_ons_unknown(nominal, task.cost, steps=5000, memory=size.memory)
-        yield row(f"{name}, drc_ons_unknown", lambda pair=arguments: jc.simulate(*pair, steps=5000, key=0), 5000)
+        yield row(
+            f"{name}, drc_ons_unknown",
+            lambda pair=arguments: jc.simulate(*pair, steps=5000, key=0),
+            5000,
+        )
 
 
 def riccati():
@@ -74,7 +90,9 @@ def riccati():
         scipy_call = lambda problem=problem: scipy.linalg.solve_discrete_are(*problem)
         with jax.enable_x64(x64):
             case = f"{states} states, float{32 + 32 * x64}"
-            yield row(case, lambda problem=problem: jc.solve_dare(*problem), 1, "ms", "SciPy", scipy_call)
+            yield row(
+                case, lambda problem=problem: jc.solve_dare(*problem), 1, "ms", "SciPy", scipy_call
+            )
             if states == 4:
                 call = jax.tree_util.Partial(
                     jax.jit(jax.vmap(jc.solve_dare)), *(jnp.stack([part] * 256) for part in problem)
@@ -93,8 +111,13 @@ def parameter_free():
                 return (carry[0] + change, state), None
 
             with jax.enable_x64(x64):
-                start, gradients = jnp.zeros(size), jax.random.normal(jax.random.key(0), (200, size))
-                run = jax.jit(lambda carry, gradients, step=step: jax.lax.scan(step, carry, gradients)[0][0])
+                start, gradients = (
+                    jnp.zeros(size),
+                    jax.random.normal(jax.random.key(0), (200, size)),
+                )
+                run = jax.jit(
+                    lambda carry, gradients, step=step: jax.lax.scan(step, carry, gradients)[0][0]
+                )
                 call = jax.tree_util.Partial(run, (start, optimizer.init(start)), gradients)
                 yield row(f"{geometry}, d={size}, float{32 + 32 * x64}", call, 200)
 

@@ -22,7 +22,9 @@ NEARBY = {
 
 
 def compared(task, controller, steps, seeds, regret=False):
-    return lambda: jc.compare(task, {"": controller}, steps=steps, seeds=seeds, regret=regret, progress=False)
+    return lambda: jc.compare(
+        task, {"": controller}, steps=steps, seeds=seeds, regret=regret, progress=False
+    )
 
 
 def simulated(task, controller, steps):
@@ -33,7 +35,13 @@ def batches(workloads, plant_seed=0):
     for name, size in workloads.items():
         task, seeds = task_of(size, plant_seed), seeds_of(size)
         run = compared(task, controller_of(task, size), size.steps, seeds)
-        yield row(name, run, size.steps * seeds, against="baseline", rival=baseline_of(size, seeds, plant_seed))
+        yield row(
+            name,
+            run,
+            size.steps * seeds,
+            against="baseline",
+            rival=baseline_of(size, seeds, plant_seed),
+        )
 
 
 def batch():
@@ -57,8 +65,12 @@ def single():
 
 def first_order():
     task, seeds = task_of(MEDIUM), seeds_of(MEDIUM)
-    run = compared(task, controller_of(task, MEDIUM, learner=jc.GradientDescent()), MEDIUM.steps, seeds)
-    yield row("medium", run, MEDIUM.steps * seeds, against="baseline", rival=baseline_of(MEDIUM, seeds))
+    run = compared(
+        task, controller_of(task, MEDIUM, learner=jc.GradientDescent()), MEDIUM.steps, seeds
+    )
+    yield row(
+        "medium", run, MEDIUM.steps * seeds, against="baseline", rival=baseline_of(MEDIUM, seeds)
+    )
 
 
 def with_regret():
@@ -78,7 +90,11 @@ def active_radius():
     task, steps = task_of(MEDIUM), MEDIUM.steps
     controller = controller_of(task, MEDIUM, 0.2)
     one = row(
-        "medium, one seed", simulated(task, controller, steps), steps, against="baseline", rival=baseline_of(MEDIUM, 1)
+        "medium, one seed",
+        simulated(task, controller, steps),
+        steps,
+        against="baseline",
+        rival=baseline_of(MEDIUM, 1),
     )
     yield one
     yield row(
@@ -91,11 +107,19 @@ def active_radius():
 
     # One projection of the same size, in the metric and from near the point that the run ends with.
     final = simulated(task, controller, steps)().final.controller
-    blocks, root, target = [cp.Variable((2, 3)) for _ in range(10)], cp.Parameter((60, 60)), cp.Parameter(60)
-    distance = cp.sum_squares(root @ cp.hstack([cp.vec(block, order="C") for block in blocks]) - target)
+    blocks, root, target = (
+        [cp.Variable((2, 3)) for _ in range(10)],
+        cp.Parameter((60, 60)),
+        cp.Parameter(60),
+    )
+    distance = cp.sum_squares(
+        root @ cp.hstack([cp.vec(block, order="C") for block in blocks]) - target
+    )
     problem = cp.Problem(cp.Minimize(distance), [sum(map(cp.sigma_max, blocks)) <= 0.2])
     root.value = np.linalg.inv(np.asarray(final.learner.V, float))
-    target.value = root.value @ (np.ravel(final.params) + 1e-3 * np.random.default_rng(0).normal(size=60))
+    target.value = root.value @ (
+        np.ravel(final.params) + 1e-3 * np.random.default_rng(0).normal(size=60)
+    )
     theirs = 1e6 * seconds(lambda: problem.solve("CLARABEL"))[0]
     yield one | dict(against="cvxpy's projection", theirs=theirs, speedup=theirs / one["value"])
 
@@ -106,25 +130,42 @@ def swept():
         task, seeds = task_of(size), seeds_of(size)
 
         def run(radius, seed, task=task, size=size):
-            return jc.simulate(task, controller_of(task, size, radius), steps=size.steps, key=seed, save=())
+            return jc.simulate(
+                task, controller_of(task, size, radius), steps=size.steps, key=seed, save=()
+            )
 
-        call = lambda run=run, seeds=seeds: jc.sweep(run, radius=[1e3, 2e3], seed=seeds // 2, progress=False)
-        yield row(name, call, size.steps * seeds, against="baseline", rival=baseline_of(size, seeds))
+        call = lambda run=run, seeds=seeds: jc.sweep(
+            run, radius=[1e3, 2e3], seed=seeds // 2, progress=False
+        )
+        yield row(
+            name, call, size.steps * seeds, against="baseline", rival=baseline_of(size, seeds)
+        )
 
 
 def own_jit():
     task, seeds = task_of(MEDIUM), seeds_of(MEDIUM)
-    total = lambda seed: jc.simulate(task, controller_of(task, MEDIUM), steps=MEDIUM.steps, key=seed).cost.sum()
+    total = lambda seed: jc.simulate(
+        task, controller_of(task, MEDIUM), steps=MEDIUM.steps, key=seed
+    ).cost.sum()
     for name, jit in JITS.items():
         call = jax.tree_util.Partial(jit(jax.vmap(total)), jnp.arange(seeds))
-        yield row(f"medium, {name}", call, MEDIUM.steps * seeds, against="baseline", rival=baseline_of(MEDIUM, seeds))
+        yield row(
+            f"medium, {name}",
+            call,
+            MEDIUM.steps * seeds,
+            against="baseline",
+            rival=baseline_of(MEDIUM, seeds),
+        )
 
 
 def scaling():
     task = task_of(size := WORKLOADS["small"])
     run = lambda steps, seeds: compared(task, controller_of(task, size), steps, seeds, True)
     base = dict(against="small", rival=run(size.steps, 256), rival_count=size.steps * 256)
-    for case, steps, seeds in (("10 times the steps", 10 * size.steps, 256), ("10 times the seeds", size.steps, 2560)):
+    for case, steps, seeds in (
+        ("10 times the steps", 10 * size.steps, 256),
+        ("10 times the seeds", size.steps, 2560),
+    ):
         yield row(case, run(steps, seeds), steps * seeds, **base)
 
 
@@ -167,7 +208,10 @@ jc.compare(task, {"": controller_of(task, size)}, steps=10**6, seeds=1000)"""
 def floors():
     """The least time per step that this device's matrix products and memory allow."""
     square, long = jnp.ones((2048, 2048)), jnp.ones(2**26)
-    product, shift = jax.jit(lambda x: jnp.matmul(x, x, precision="highest")), jax.jit(lambda x: x + 1)
+    product, shift = (
+        jax.jit(lambda x: jnp.matmul(x, x, precision="highest")),
+        jax.jit(lambda x: x + 1),
+    )
     times = seconds(lambda: product(square), lambda: shift(long))
     flops, bytes_moved = 2 * 2048**3 / times[0], 2 * long.nbytes / times[1]
     for name, size in WORKLOADS.items():

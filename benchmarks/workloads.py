@@ -21,7 +21,9 @@ def controller_of(task: jc.Task, size: Workload, radius=1000.0, learner=None):
     """DRC with K = 0 and, unless told otherwise, Semi-ONS at its defaults."""
     nominal = jc.static_feedback(np.zeros((size.du, size.dy)))
     learner = jc.SemiONS() if learner is None else learner
-    return jc.drc(task.plant, task.cost, learner, nominal=nominal, memory=size.memory, radius=radius)
+    return jc.drc(
+        task.plant, task.cost, learner, nominal=nominal, memory=size.memory, radius=radius
+    )
 
 
 def seeds_of(size: Workload) -> int:
@@ -34,7 +36,9 @@ def baseline_of(size: Workload, seeds: int, plant_seed: int = 0):
 
 
 def seconds(*calls, repeats: int = 9, budget: float = 8.0) -> list[float]:
-    """Each call's median time, after a first run that compiles. Slow calls are repeated less, but three times.
+    """Each call's median time, after a first run that compiles.
+
+    Slow calls are repeated less, but three times.
 
     The calls take turns, so that a change in the machine's load reaches all of them.
     """
@@ -52,8 +56,18 @@ def seconds(*calls, repeats: int = 9, budget: float = 8.0) -> list[float]:
     return np.median(rounds, 0).tolist()
 
 
-def row(case: str, call, count: float, unit: str = "us/step", against: str = "", rival=None, rival_count=None) -> dict:
-    """A timing per `count` units, beside a `rival` call on as many or on `rival_count`; `speedup` is their ratio."""
+def row(
+    case: str,
+    call,
+    count: float,
+    unit: str = "us/step",
+    against: str = "",
+    rival=None,
+    rival_count=None,
+) -> dict:
+    """A timing per `count` units, beside a `rival` call on as many or on `rival_count`; `speedup`
+    is their ratio.
+    """
     scale = dict(us=1e6, ms=1e3)[unit[:2]]
     times = seconds(call) if rival is None else seconds(call, rival)
     found = dict(case=case, value=times[0] * scale / count, unit=unit)
@@ -64,10 +78,15 @@ def row(case: str, call, count: float, unit: str = "us/step", against: str = "",
 
 
 def in_fresh_process(script: str) -> float:
-    """The number that a script prints, with these names, the baseline's workloads and no compiled programs."""
+    """The number that a script prints, with these names, the baseline's workloads and no compiled
+    programs.
+    """
     preamble = "from workloads import *; from textbook import WORKLOADS\n"
     preamble += "jax.config.update('jax_enable_compilation_cache', False)\n"
     done = subprocess.run(
-        [sys.executable, "-c", preamble + script], cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True
+        [sys.executable, "-c", preamble + script],
+        cwd=Path(__file__).parent,
+        stdout=subprocess.PIPE,
+        check=True,
     )
     return float(done.stdout)

@@ -1,33 +1,27 @@
-"""Online control in JAX: controllers that learn to reject disturbances, and compiled regret experiments."""
+"""Online control in JAX: controllers that learn to reject disturbances, and compiled regret
+experiments.
+"""
 
 from importlib.metadata import version as _version
 
-from ._compiled import jit
-from ._controller import Controller
-from ._costs import Absolute, ConvexCost, Cost, Huber, Quadratic, VaryingQuadratic
-from ._signals import (
-    Adversary,
-    Constant,
-    Gaussian,
-    RandomWalk,
-    Replay,
-    Seen,
-    Signal,
-    Sinusoid,
-    Source,
-    SquareWave,
-)
-from ._status import Fault, RunError, Status, StepInfo
+from ._backend import jit
 from .controllers._builders import drc, drc_ons, gpc
 from .controllers._drc import DRC
 from .controllers._explore import drc_ons_unknown
 from .controllers._features import spectral_basis
 from .controllers._filtered_x import FilteredXLMS
-from .controllers._live import Live
 from .controllers._states import load_state, save_state
+from .core._context import Context
+from .core._controller import Controller
+from .core._cost import Cost
+from .core._costs import Absolute, ConvexCost, Huber, Quadratic, VaryingQuadratic
+from .core._signal import Constant, Seen, Signal, Source
+from .core._sources import Adversary, Gaussian, RandomWalk, Replay, Sinusoid, SquareWave
+from .core._status import Fault, RunError, Status, StepInfo
+from .domains._convex_set import Jacobian
 from .domains._domain import Domain, Projection, Unconstrained
 from .domains._metrics import Diagonal, Factored
-from .domains._newton import Jacobian, ProjectionReport
+from .domains._newton import ProjectionReport
 from .domains._operator_norm import OperatorNormBall
 from .domains._simple_sets import Ball, Box
 from .evaluation._clairvoyant import clairvoyant
@@ -35,7 +29,7 @@ from .evaluation._hindsight import Hindsight, best_in_hindsight, regret, regret_
 from .evaluation._simulate import Rollout, simulate
 from .evaluation._task import Task
 from .evaluation._theory import Theorem, drc_ons_theorem, policy_class, semi_ons_theorem
-from .experiments import plants
+from .examples import plants
 from .experiments._compare import compare
 from .experiments._gradients import tune, worst_disturbance
 from .experiments._load_sweep import load_sweep
@@ -43,15 +37,23 @@ from .experiments._plots import plot_cost, plot_filter, plot_regret, plot_sweep,
 from .experiments._storage import load_results, save_results
 from .experiments._summary import summary
 from .experiments._sweep import sweep
-from .learners._bounds import coin_bound, energy_bound, ftrl_bound, parameter_free_bound, reduction_bound
+from .learners._bounds import (
+    coin_bound,
+    energy_bound,
+    ftrl_bound,
+    parameter_free_bound,
+    reduction_bound,
+)
 from .learners._coin import CoinBettor
-from .learners._first_order import GradientDescent, Optax
 from .learners._geometry import QuadraticNorms
-from .learners._learner import AffineLoss, Learner
+from .learners._gradient_descent import GradientDescent
+from .learners._learner import AffineLoss, Learner, Setting, Updates
 from .learners._memory import AffineMemory, movement_adversary, play
 from .learners._ons import OnlineNewtonStep
+from .learners._optax import Optax
 from .learners._parameter_free import ParameterFree, VaryingNormFTRL, parameter_free
 from .learners._semi_ons import SemiONS
+from .live._live import Live
 from .systems._analysis import (
     as_drc_filter,
     decay,
@@ -63,7 +65,7 @@ from .systems._analysis import (
 from .systems._design import h_infinity, lqg, lqr
 from .systems._identification import IdentifiedModel, identify
 from .systems._linear_controller import LinearController, static_feedback
-from .systems._plant import LinearSystem, NonlinearSystem
+from .systems._plant import LinearSystem, NonlinearSystem, Plant
 from .systems._riccati import solve_dare
 
 __version__ = _version("jaxctrl")
@@ -78,6 +80,7 @@ __all__ = [
     "Box",
     "CoinBettor",
     "Constant",
+    "Context",
     "Controller",
     "ConvexCost",
     "Cost",
@@ -101,6 +104,7 @@ __all__ = [
     "OperatorNormBall",
     "Optax",
     "ParameterFree",
+    "Plant",
     "Projection",
     "ProjectionReport",
     "Quadratic",
@@ -111,6 +115,7 @@ __all__ = [
     "RunError",
     "Seen",
     "SemiONS",
+    "Setting",
     "Signal",
     "Sinusoid",
     "Source",
@@ -120,6 +125,7 @@ __all__ = [
     "Task",
     "Theorem",
     "Unconstrained",
+    "Updates",
     "VaryingNormFTRL",
     "VaryingQuadratic",
     "as_drc_filter",

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ._status import RunError
-from .experiments import _claims, _demos
-from .experiments._report import Report
+from .core._status import RunError
+from .examples import _claims, _demos
+from .examples._report import Report
 from .experiments._storage import save_results
 from .experiments._summary import notes_of
 
@@ -30,12 +30,18 @@ EXPERIMENTS: dict[str, Callable[..., Report]] = {
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     name = options.named or options.experiment
-    sizes = {size: getattr(options, size) for size in ("steps", "seeds") if getattr(options, size) is not None}
+    sizes = {
+        size: getattr(options, size)
+        for size in ("steps", "seeds")
+        if getattr(options, size) is not None
+    }
     try:
         options.output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=options.output).close()
     except OSError as error:
-        print(f"jaxctrl: cannot write to --output {options.output}: {error.strerror}", file=sys.stderr)
+        print(
+            f"jaxctrl: cannot write to --output {options.output}: {error.strerror}", file=sys.stderr
+        )
         return 2
     print(f"{name}: {EXPERIMENTS[name].__doc__}\nCompiling and running...", flush=True)
     try:
@@ -62,7 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jaxctrl", description="Online control experiments in JAX.")
+    parser = argparse.ArgumentParser(
+        prog="jaxctrl", description="Online control experiments in JAX."
+    )
     run = parser.add_subparsers(dest="command", required=True).add_parser(
         "run",
         help="run a named experiment",
@@ -78,7 +86,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="experiment",
         help="default: regret",
     )
-    run.add_argument("--experiment", dest="named", choices=EXPERIMENTS, metavar="NAME", help="the same, as a flag")
+    run.add_argument(
+        "--experiment",
+        dest="named",
+        choices=EXPERIMENTS,
+        metavar="NAME",
+        help="the same, as a flag",
+    )
     run.add_argument("--steps", type=_count, help="length of the longest run")
     run.add_argument("--seeds", type=_count, help="number of seeds")
     run.add_argument(
@@ -107,7 +121,8 @@ def _number(value: float) -> str:
 
 def _unused_stem(folder: Path, name: str) -> Path:
     """Earlier results are never overwritten."""
-    stem, number = name, 1
+    stem = name
+    number = 1
     while any((folder / f"{stem}.{suffix}").exists() for suffix in ("png", "nc")):
         number += 1
         stem = f"{name}-{number}"

@@ -6,12 +6,18 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 import hypothesis
 import jax
+import jaxtyping
 import pytest
+
+# Every call within the package has its annotations and array shapes checked.
+jaxtyping.install_import_hook("jaxctrl", os.environ.get("CHECKER") or "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -29,6 +35,9 @@ def release_compiled_programs():
 
 
 @pytest.fixture(autouse=True)
-def compile_quickly(request):
-    """Quick tests spend their time compiling. The slow ones run fully optimised code."""
-    jax.config.update("jax_disable_most_optimizations", "slow" not in request.keywords)
+def strict_and_quick_to_compile(request):
+    """Quick tests spend their time compiling. The slow ones run the code as users do."""
+    quick = "slow" not in request.keywords
+    jax.config.update("jax_disable_most_optimizations", quick)
+    jax.config.update("jax_numpy_dtype_promotion", "strict" if quick else "standard")
+    jaxtyping.config.update("jaxtyping_disable", not quick or "mistyped" in request.keywords)

@@ -31,7 +31,9 @@ def cost():
 
 
 def task(scale=1.0):
-    return jc.Task(plant(), cost(), scale * (jc.Sinusoid(30) + jc.Gaussian(0.1)), scale * jc.Gaussian(0.05))
+    return jc.Task(
+        plant(), cost(), scale * (jc.Sinusoid(30) + jc.Gaussian(0.1)), scale * jc.Gaussian(0.05)
+    )
 
 
 def controller(**settings):
@@ -39,12 +41,20 @@ def controller(**settings):
 
 
 def by_hand(task, controller, run, key=None):
-    """The inputs from stepping `act` and `update` in NumPy on a run's disturbances, and the last state."""
-    A, B, C, x = (np.asarray(part) for part in (task.plant.A, task.plant.B, task.plant.C, task.plant.x0))
+    """The inputs from stepping `act` and `update` in NumPy on a run's disturbances, and the last
+    state.
+    """
+    A, B, C, x = (
+        np.asarray(part) for part in (task.plant.A, task.plant.B, task.plant.C, task.plant.x0)
+    )
     state, inputs = controller.init(key), []
     for w, e in zip(np.asarray(run.w), np.asarray(run.e), strict=True):
         u, state = controller.act(state, C @ x + e)
-        u = np.asarray(u) if task.input_limits is None else np.clip(u, *np.asarray(task.input_limits))
+        u = (
+            np.asarray(u)
+            if task.input_limits is None
+            else np.clip(u, *np.asarray(task.input_limits))
+        )
         state, _ = controller.update(state, u, task.cost)
         x = A @ x + B @ u + w
         inputs.append(u)

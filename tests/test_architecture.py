@@ -25,7 +25,9 @@ def test_imports_run_downwards_only():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == depth:
                 target, checked = (node.module or "").partition(".")[0], checked + 1
-                assert target.startswith("_") or target in ALLOWED.get(room, ()), f"{path} imports {target}"
+                assert target.startswith("_") or target in ALLOWED.get(room, ()), (
+                    f"{path} imports {target}"
+                )
     assert checked > 100
 
 

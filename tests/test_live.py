@@ -37,7 +37,9 @@ def test_it_survives_bad_input_and_continues_exactly_from_a_file(tmp_path):
     assert (drive(first, x, range(101, 300))[1] == drive(second, x, range(101, 300))[1]).all()
 
     other = jc.Live(problems.controller(memory=3), problems.cost())
-    with pytest.raises(ValueError, match="another controller's state: its memory is 4, but should be 3"):
+    with pytest.raises(
+        ValueError, match="another controller's state: its memory is 4, but should be 3"
+    ):
         other.load(tmp_path / "state")
     (tmp_path / "cut").write_bytes((tmp_path / "state").read_bytes()[:-50])
     with pytest.raises(ValueError, match="damaged"):

@@ -39,11 +39,17 @@ class Truth:
     def thinned(self, name, every, begin=0):
         values = self.signals[name][begin:]
         starts = np.arange(0, len(values), every)
-        return np.add.reduceat(values, starts) if name == "cost" else values[np.append(starts[1:], len(values)) - 1]
+        return (
+            np.add.reduceat(values, starts)
+            if name == "cost"
+            else values[np.append(starts[1:], len(values)) - 1]
+        )
 
     def check(self, found, expected, name):
         # A few samples of a signal are judged by the size of all.
-        floor = np.linalg.norm(self.signals[name]) * math.sqrt(np.size(expected) / self.signals[name].size)
+        floor = np.linalg.norm(self.signals[name]) * math.sqrt(
+            np.size(expected) / self.signals[name].size
+        )
         assert np.shape(found) == np.shape(expected), name
         error = np.linalg.norm(np.asarray(found, float) - expected)
         assert error <= self.tolerance * max(np.linalg.norm(expected), floor, 1e-3), name
@@ -72,7 +78,9 @@ def check_compare(truth, task, controller):
     found = jc.compare(task, {"rival": controller}, steps=steps, seeds=seeds, **options)
     found = found.sel(controller="rival", seed=truth.seed)
     truth.check(found.total_cost.values[None], truth.thinned("cost", steps), "cost")
-    truth.check(found.cost.values * np.diff(found.time, prepend=0), truth.thinned("cost", every), "cost")
+    truth.check(
+        found.cost.values * np.diff(found.time, prepend=0), truth.thinned("cost", every), "cost"
+    )
     for name in "yuwe":
         truth.check(found[name].values, truth.thinned(name, every), name)
 
@@ -80,7 +88,8 @@ def check_compare(truth, task, controller):
 def check_sweep(truth, task, controller):
     steps, every, seeds, batch_size = truth.scenario[1:5]
 
-    def run(problem, seed):  # As an axis, the matrices are traced, and only the run can choose its way.
+    # As an axis, the matrices are traced, and only the run can choose its way.
+    def run(problem, seed):
         rollout = jc.simulate(*problem, steps=steps, key=seed, every=every)
         return dict(run=rollout, u=rollout.u)
 
@@ -117,7 +126,9 @@ def test_each_controller_through_one_interface(index, scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [each for seed in (1, 2) for each in scenarios.draw(seed)], ids=str)
+@pytest.mark.parametrize(
+    "scenario", [each for seed in (1, 2) for each in scenarios.draw(seed)], ids=str
+)
 def test_each_controller_through_every_interface(scenario):
     hold(scenario)
     jax.clear_caches()
@@ -154,7 +165,9 @@ FAULTS = {
     "pages of a companion form": (
         Scenario("frozen", 1100, plant="companion"),
         check_simulate,
-        functools.partial(mock.patch.object, _plan, "conditioning", lambda *_: Conditioning(True, np.float32(0))),
+        functools.partial(
+            mock.patch.object, _plan, "conditioning", lambda *_: Conditioning(True, np.float32(0))
+        ),
     ),
 }
 

@@ -1,31 +1,33 @@
 """Constructors of disturbance response controllers for a known or identified plant."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
 
-from .._arrays import Values, as_count, as_matrix, as_positive, cast, expect, known
-from .._compiled import compiled
-from .._costs import Cost, Schedule, check_cost
-from .._primitives import in_float64
+from .._backend import cast, compiled, in_float64
+from ..core._arrays import Values, as_count, as_matrix, as_positive, divide, expect, known
+from ..core._cost import Cost, check_sizes
+from ..core._linalg import Scalar
 from ..domains._domain import Domain, Unconstrained
-from ..domains._metrics import check_dense
 from ..domains._operator_norm import OperatorNormBall
-from ..learners._first_order import as_learner
-from ..learners._learner import Learner
+from ..learners._learner import Learner, Setting
+from ..learners._optax import as_learner
 from ..learners._semi_ons import SemiONS
 from ..systems._design import check_design, check_stabilises, lqg, lqr
 from ..systems._identification import IdentifiedModel
 from ..systems._linear_controller import LinearController, input_response, static_feedback
 from ..systems._plant import LinearSystem
-from ..systems._response import Markov, Response
-from ._drc import DRC
+from ..systems._response import Markov
+from ._back_off import BackOff
+from ._drc import DRC, PlainDRC, Reach, reach_of
 from ._features import Features
 
-MAX_MEMORY, MAX_HORIZON = 1024, 16384
+MAX_MEMORY = 1024
+MAX_HORIZON = 16384
+
+AnyLearner = Learner[Any] | optax.GradientTransformation | None
 
 
 def drc_ons(
@@ -41,19 +43,43 @@ def drc_ons(
     weighted: bool = True,
     forgetting: Values | None = None,
     **options: Any,
-) -> DRC:
-    """DRC-ONS (Simchowitz 2020): `drc` with `SemiONS` as its learner. See those two for the arguments.
+) -> DRC[Any]:
+    """Build DRC-ONS (Simchowitz 2020), which is `drc` with `SemiONS` as its learner.
 
-    `weighted=False` is the paper's form. `options` are `drc`'s `domain`, `basis`, `bias` and `back_off`.
+    Args:
+        plant: The model.
+        cost: A strongly convex cost.
+        nominal: A stabilising linear controller. By default `lqg`, or none for an identified model.
+        memory: The number of taps of the filter.
+        horizon: Truncates the model's response after this many steps. By default it is exact.
+        radius: Bounds the sum of the taps' operator norms.
+        step_size: By default 1, or 1 / alpha if not `weighted`.
+        regularizer: By default it follows the scale of the signals.
+        weighted: Whether to weigh by the cost's curvature. False is the paper's form.
+        forgetting: A factor from 0.8 to 1, such as 0.99, for disturbances that change.
+        **options: The others of `drc`.
+
+    Returns:
+        The controller.
+
+    Examples:
+        >>> plant = jc.LinearSystem(0.8, 1.0)
+        >>> cost = jc.Quadratic(1.0, 0.1)
+        >>> task = jc.Task(plant, cost, jc.Sinusoid(period=30))
+        >>> controller = jc.drc_ons(plant, cost)
+        >>> learned = jc.simulate(task, controller, steps=1000).cost.sum()
+        >>> bool(learned < 0.2 * jc.simulate(task, controller.nominal, steps=1000).cost.sum())
+        True
     """
     learner = SemiONS(step_size, regularizer, weighted=weighted, forgetting=forgetting)
-    return drc(plant, cost, learner, nominal=nominal, memory=memory, horizon=horizon, radius=radius, **options)
+    sizes: dict[str, Any] = dict(memory=memory, horizon=horizon, radius=radius)
+    return drc(plant, cost, learner, nominal=nominal, **sizes, **options)
 
 
 def drc(
     plant: LinearSystem | IdentifiedModel,
     cost: Cost,
-    learner: Learner | optax.GradientTransformation | None = None,
+    learner: AnyLearner = None,
     *,
     nominal: LinearController | None = None,
     memory: int = 10,
@@ -63,18 +89,32 @@ def drc(
     basis: Values | None = None,
     bias: Values | None = None,
     back_off: bool | None = None,
-) -> DRC:
-    """Disturbance response control with any learner; by default first-order, with `GradientDescent()`.
+) -> DRC[Any]:
+    """Build a disturbance response controller with any learner.
 
     Args:
+        plant: The model.
+        cost: The cost that it is to lower.
+        learner: A `Learner` or an optax optimiser; by default `GradientDescent()`.
         nominal: A stabilising linear controller. By default `lqg`, or none for an identified model.
         memory: The number of taps of the filter.
         horizon: Truncates the model's response after this many steps. By default it is exact.
-        radius: Bounds the sum of the taps' operator norms. `domain` gives any other constraint.
-        basis: (features, lags) mixtures to use in place of `memory` plain lags; see `spectral_basis`.
+        radius: Bounds the sum of the taps' operator norms.
+        domain: Any other constraint on the filter.
+        basis: (features, lags) mixtures to use in place of `memory` plain lags, such as
+            `spectral_basis`.
         bias: Adds a constant feature of this size, in the units of y, for offsets. True means 1.
-        back_off: Whether to pause and scale down a filter that makes things worse. By default, on unless
-            there is a constraint or the learner has a pace set by hand.
+        back_off: Whether to pause and scale down a filter that makes things worse. By default it
+            is on, unless the filter is bounded or the learner has a pace set by hand.
+
+    Returns:
+        The controller.
+
+    Examples:
+        >>> plant = jc.LinearSystem(0.8, 1.0)
+        >>> controller = jc.drc(plant, jc.Huber(1.0, 0.1), jc.ParameterFree(), memory=4, radius=2.0)
+        >>> controller.shape
+        (4, 1, 1)
     """
     if isinstance(plant, IdentifiedModel):
         if horizon is None:
@@ -82,35 +122,46 @@ def drc(
         plant = plant.as_system()
         nominal = static_feedback(np.zeros((plant.du, plant.dy))) if nominal is None else nominal
     check_design(plant, cost)
+    check_sizes(cost, plant.dy, plant.du)
     features = make_features(cost, memory, basis, bias)
-    domain = make_domain(radius, domain)
+    shape = features.memory, plant.du, features.channels(plant.dy)
+    domain = make_domain(radius, domain, shape)
     learner = as_learner(learner)
-    check_learner(learner, cost, features.memory * plant.du * features.channels(plant.dy), plant.dy, plant.du)
-    domain.check((features.memory, plant.du, features.channels(plant.dy)))
+    horizon = None if horizon is None else as_count(horizon, "horizon", most=MAX_HORIZON)
     nominal = lqg(plant, cost) if nominal is None else nominal
     check_stabilises(plant, nominal)
-    horizon = None if horizon is None else as_count(horizon, "horizon", most=MAX_HORIZON)
 
-    weighted = not isinstance(learner, SemiONS) or learner.weighted
-    truncated, reach, settling = in_float64(_survey, plant.dtype, plant, nominal, cost, horizon, weighted)
-    if isinstance(learner, SemiONS):
-        learner = learner.wary_of(settling)
-    guarded = isinstance(domain, Unconstrained) and learner.self_tuning if back_off is None else bool(back_off)
-    model = plant if truncated is None else truncated
-    return cast(DRC(model, nominal, features, domain, learner, reach, guarded), plant.dtype)
+    survey = in_float64(_survey, plant.dtype, plant, nominal, cost, horizon)
+    setting = Setting(shape, cost.strongly_convex, survey.curvature_ratio, survey.settling)
+    learner = learner.adapted(setting)
+    model = plant if survey.truncated is None else survey.truncated
+    controller = PlainDRC(model, nominal, features, domain, learner, survey.reach)
+    if back_off is None:
+        back_off = learner.self_tuning and not domain.bounded
+    return cast(BackOff(controller) if back_off else controller, plant.dtype)
 
 
 def gpc(
     plant: LinearSystem,
     cost: Cost,
-    learner: Learner | optax.GradientTransformation | None = None,
+    learner: AnyLearner = None,
     *,
     gain: Values | None = None,
     **options: Any,
-) -> DRC:
-    """The gradient perturbation controller (Agarwal et al. 2019): u = Kx + sum_i M[i] w[t - 1 - i].
+) -> DRC[Any]:
+    """Build the gradient perturbation controller (Agarwal et al. 2019).
 
-    The plant's state must be observed. `gain` is K, by default LQR's. `options` are those of `drc`.
+    It plays u = Kx + sum_i M[i] w[t - 1 - i].
+
+    Args:
+        plant: A model whose state is observed.
+        cost: The cost that it is to lower.
+        learner: As for `drc`.
+        gain: K; by default that of `lqr`.
+        **options: The others of `drc`.
+
+    Returns:
+        The controller.
     """
     check_design(plant, cost)
     C = known(plant.C)
@@ -118,15 +169,15 @@ def gpc(
         raise ValueError("gpc needs a plant whose state is observed (no C): use drc")
     feedback = lqr(plant, cost) if gain is None else static_feedback(gain)
     feedback.check(plant.dy, plant.du, 0)
-    K, zero = cast(feedback.D, plant.dtype), np.zeros(plant.A.shape)
+    K = cast(feedback.D, plant.dtype)
     # The state predicts x, so that omega = y - s is the last disturbance.
     loop = plant.A + jnp.matmul(plant.B, K, precision="highest")
+    zero = np.zeros(plant.A.shape)
     predictor = LinearController(zero, loop, None, K, Bu=plant.B, Cw=-np.eye(plant.dx))
     return drc(plant, cost, learner, nominal=predictor, **options)
 
 
-def make_features(cost: Cost, memory: int, basis: Values | None = None, bias: Values | None = None) -> Features:
-    check_cost(cost)
+def make_features(cost: Cost, memory: int, basis: Values | None, bias: Values | None) -> Features:
     if basis is not None:
         basis = as_matrix(basis, "basis")
         as_count(basis.shape[1], "the number of lags in basis", most=4 * MAX_MEMORY)
@@ -135,49 +186,35 @@ def make_features(cost: Cost, memory: int, basis: Values | None = None, bias: Va
     return Features(as_count(memory, "memory", most=MAX_MEMORY), basis, cost.reference, bias)
 
 
-def make_domain(radius: Values | None, domain: Domain | None = None) -> Domain:
+def make_domain(radius: Values | None, domain: Domain | None, shape: tuple[int, ...]) -> Domain:
     if domain is None:
         return Unconstrained() if radius is None else OperatorNormBall(radius)
     if radius is not None:
         raise ValueError("give radius or domain, not both")
     expect(domain, Domain, "domain", "a set such as Ball(1.0)")
+    domain.check(shape)
     return domain
 
 
-def check_learner(learner: Learner, cost: Cost, size: int, dy: int, du: int) -> None:
-    if not isinstance(learner, SemiONS):
-        return
-    check_dense(size, "memory is too large: Semi-ONS", "lower it, or use drc with a first-order learner")
-    if not cost.strongly_convex:
-        raise ValueError(
-            "cost is not strongly convex, which Semi-ONS needs: use drc(plant, cost, ParameterFree(...), radius=...)"
-        )
-    flatness = None if learner.weighted else known(in_float64(_flatness, jnp.float32, cost, dy, du))
-    if flatness is not None and not flatness > 1e-12:
-        raise ValueError("cost has a singular weight, but weighted=False needs Q and R positive definite")
-
-
 @compiled
-def _flatness(cost: Cost, dy: int, du: int) -> Float[Array, ""]:
+def curvature_ratio(cost: Cost, dy: int, du: int) -> Scalar:
     alpha, beta = cost.schedule(dy, du, float).at(jnp.int32(0)).curvature()
-    return alpha / beta
+    return divide(alpha, beta)
 
 
-def reach_of(response: Response, cost: Cost | Schedule, dy: int, weighted: bool) -> Float[Array, " du"]:
-    """Each input's squared effect on the cost's curvature, or on [y; u] itself if not `weighted`."""
-    du, dtype = response.direct.shape[1], response.direct.dtype
-    roots = cost.schedule(dy, du, dtype).stages.root
-    # For a varying cost, the round with the largest weights.
-    root = roots[jnp.argmax(jnp.sum(roots.reshape(len(roots), -1) ** 2, 1))]
-    return response.energy(root if weighted else jnp.ones(dy + du, dtype))
+class _Survey(NamedTuple):
+    truncated: Markov | None
+    reach: Reach
+    curvature_ratio: Scalar
+    settling: Scalar
 
 
 @compiled
-def _survey(plant: LinearSystem, nominal: LinearController, cost: Cost, horizon: int | None, weighted: bool) -> Any:
+def _survey(
+    plant: LinearSystem, nominal: LinearController, cost: Cost, horizon: int | None
+) -> _Survey:
     exact = input_response(plant, nominal)
     truncated = None if horizon is None else Markov(exact.markov(horizon))
-    return (
-        truncated,
-        reach_of(exact if truncated is None else truncated, cost, plant.dy, weighted),
-        exact.settling(),
-    )
+    schedule = cost.schedule(plant.dy, plant.du, plant.dtype)
+    reach = reach_of(exact if truncated is None else truncated, schedule)
+    return _Survey(truncated, reach, curvature_ratio(cost, plant.dy, plant.du), exact.settling())

@@ -1,30 +1,51 @@
-"""Disturbance response control: a learned filter of what the loop would have measured without it."""
+"""Disturbance response control: a learned filter of what the loop would have measured without it.
 
+It is three steps over a leading axis of rounds: recover the natural signals, play the filter, and
+learn. `act` and `update` are the case of one round, and the blocked loop is that of many.
+"""
+
+import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from .._arrays import as_array, cast, overrides, shortest
-from .._compiled import precise
-from .._controller import STEP_METHODS, CompiledController, Leap, Shortcut
-from .._costs import Schedule
-from .._linalg import sum_taps
-from .._signals import PAGE
-from .._stages import Stage
-from .._status import StepInfo
+from .._backend import cast, entry, precise
+from ..core._arrays import Values, as_array, as_key, overrides
+from ..core._context import Context
+from ..core._controller import (
+    STEP_METHODS,
+    Controller,
+    Signature,
+    as_state,
+    compiled_act,
+    compiled_update,
+)
+from ..core._cost import Schedule
+from ..core._linalg import identity_like
+from ..core._stages import Stage, dense
+from ..core._status import StepInfo
 from ..domains._domain import Domain
-from ..learners._learner import AffineLoss, Learner
-from ..systems._linear_controller import LinearController, disturbance_response, input_response
+from ..learners._learner import AffineLoss, Learner, Updates, one_by_one
+from ..systems._linear_controller import LinearController, input_response
 from ..systems._plant import LinearSystem
-from ..systems._response import Lifted, Response
-from ._back_off import Watch
+from ..systems._response import Response
 from ._features import Features
 
+State = TypeVar("State", bound="HasCore")
 Filter = Float[Array, "memory du channels"]
+Filters = Float[Array, "n memory du channels"]
+
+
+class Reach(NamedTuple):
+    """Each input's total squared effect on [y; u], which tells a learner the signals' scale."""
+
+    weighted: Float[Array, " du"]  # By the cost's curvature.
+    unweighted: Float[Array, " du"]
 
 
 class Regressors(NamedTuple):
@@ -33,225 +54,305 @@ class Regressors(NamedTuple):
     So only one signal per pair of channel and input is filtered, and its recent values are kept.
     """
 
-    filtering: Float[Array, "du channels n"]
+    filtering: Float[Array, "du channels states"]
     history: Float[Array, "past p du channels"]
 
 
 class DRCState(NamedTuple):
     params: Filter
-    learner: Any
+    learner: PyTree
     t: Int[Array, ""]
     nominal: Float[Array, " ds"]
-    own: Float[Array, " n"]  # The response model's state under the extra inputs so far.
-    history: Float[Array, "past channels"]
+    response: Float[Array, " states"]  # The model's state under the extra inputs so far.
+    history: Float[Array, "past channels"]  # Of the signals that the filter reads.
     regressors: Regressors | None
-    watch: Watch | None
-    y: Float[Array, " dy"]
+    y: Float[Array, " dy"]  # From `act`, for `update`.
+    key: Array | None  # For a learner that draws random numbers.
+
+    @property
+    def core(self) -> "DRCState":
+        return self
+
+    def with_core(self, core: "DRCState") -> "DRCState":
+        return core
 
 
-class DRC(CompiledController):
-    """u = nominal(y) + sum_i M[i] omega_nat[t - i]. Build one with `drc_ons`, `drc` or `gpc`.
+@runtime_checkable
+class HasCore(Protocol):
+    """A `DRCState`, or a wrapper's state around one."""
 
-    `model` is the plant, or the nominal loop's response to the extra input. With no `learner`, M stays at
-    `initial`. `reach` is each input's total effect on the cost, which tells the learner the signals' scale.
+    @property
+    def core(self) -> DRCState: ...
+
+    def with_core(self, core: DRCState) -> Any: ...
+
+
+class Rounds(NamedTuple):
+    """What the loop would have seen without the extra input."""
+
+    times: Int[Array, " n"]
+    natural: Float[Array, "n p"]  # [y; u]
+    signals: Float[Array, "n channels"]  # omega, then any reference and bias.
+    features: Float[Array, "n memory channels"]  # What the filter multiplies.
+    history: Float[Array, "past channels"]  # After the last of them.
+
+
+class Learned(NamedTuple):
+    state: Any
+    filters: Filters  # The one in force in each round.
+    info: StepInfo
+    exact: Bool[Array, ""]  # If not, the rounds must be taken again one at a time.
+
+
+class Played(NamedTuple):
+    """What really happened in some rounds."""
+
+    v: Float[Array, "n p"]
+    nominal: Float[Array, " ds"]  # The nominal controller's state after them.
+    response: Float[Array, " states"]  # The same for the model.
+
+
+class DRC(Controller[State]):
+    """u = nominal(y) + sum_i M[i] omega[t - i]. Build one with `drc_ons`, `drc` or `gpc`.
+
+    omega is what the nominal controller would have seen without the extra input. The state's
+    `params` is the filter M.
+    """
+
+    @property
+    @abc.abstractmethod
+    def core(self) -> "PlainDRC":
+        """The controller inside any wrappers."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of the filter M: (memory, inputs, channels)."""
+        dy, du, _ = self.signature
+        return self.core.features.memory, du, self.core.features.channels(dy)
+
+    nominal: eqx.AbstractVar[LinearController]
+    """The stabilising linear controller."""
+
+    def frozen(self, params: Values) -> "DRC[DRCState]":
+        """Stop learning.
+
+        Args:
+            params: A filter, such as a run's `params`.
+
+        Returns:
+            The controller that always plays it, with no guard.
+        """
+        params = as_array(params, "params")
+        if params.shape != self.shape:
+            raise ValueError(f"params must have shape {self.shape}, but has shape {params.shape}")
+        initial = cast(params, self.signature.dtype)
+        return dataclasses.replace(self.core, learner=None, initial=initial)
+
+    # One step, from the parts below.
+
+    def inform(self, state: State, context: Context) -> State:
+        return state.with_core(state.core._replace(t=context.t))
+
+    @compiled_act
+    def act(self, state: State, y: Values) -> tuple[Float[Array, " du"], State]:
+        state = self.resumed(state)
+        state = state.with_core(state.core._replace(y=y))
+        extra = self.play(state, self._this_round(state), state.core.params[None])[0]
+        return self.nominal.feedback(state.core.nominal, y) + extra, state
+
+    @compiled_update
+    def update(self, state: State, u_applied: Values, cost: Values) -> tuple[State, StepInfo]:
+        state = self.resumed(state)
+        t = cost.clock(state.core.t)
+        rounds = self._this_round(state)
+        costs = cost.over(t[None])
+        learned = self.learn(state, rounds, costs)
+        played = self.core.played(state.core, u_applied)
+        state, _ = self.record(learned.state, rounds, costs, played)
+        return state, entry(learned.info, 0).ending_at(cost.duration, t)
+
+    def _this_round(self, state: State) -> Rounds:
+        core = state.core
+        feedback = self.nominal.feedback(core.nominal, core.y)
+        observed = jnp.concatenate([core.y, feedback, self.nominal.omega(core.nominal, core.y)])
+        return self.recover(state, core.t[None], observed[None])
+
+    # The parts, each for any number of rounds.
+
+    @abc.abstractmethod
+    def recover(
+        self, state: State, times: Int[Array, " n"], observed: Float[Array, "n q"]
+    ) -> Rounds:
+        """The natural signals, from the [y; u; omega] that follow if nothing more is added."""
+
+    @abc.abstractmethod
+    def play(self, state: State, rounds: Rounds, filters: Filters) -> Float[Array, "n du"]:
+        """The extra input in each round."""
+
+    @abc.abstractmethod
+    def learn(self, state: State, rounds: Rounds, costs: Stage) -> Learned:
+        """Update the filter after each round. What was played does not enter."""
+
+    @abc.abstractmethod
+    def record(
+        self, state: State, rounds: Rounds, costs: Stage, played: Played
+    ) -> tuple[State, Bool[Array, ""]]:
+        """The state after the rounds, and whether taking them together was exact."""
+
+    # What the rest of the library asks.
+
+    @property
+    def signature(self) -> Signature:
+        return self.nominal.signature
+
+    def check(self, dy: int, du: int, steps: int) -> None:
+        super().check(dy, du, steps)
+        if self.core.features.reference is not None:
+            self.core.features.reference.check("the controller's reference", dy, steps)
+
+    def linear_part(self) -> LinearController | None:
+        return None if overrides(self, DRC, *STEP_METHODS) else self.nominal
+
+    def linear_state(self, state: State) -> Float[Array, " ds"]:
+        return state.core.nominal
+
+    def comparator_class(self) -> "PlainDRC":
+        return self.core
+
+
+class PlainDRC(DRC[DRCState]):
+    """`model` is the plant, or the nominal loop's response to the extra input.
+
+    With no `learner`, the filter stays at `initial`.
     """
 
     model: LinearSystem | Response
     nominal: LinearController
     features: Features
     domain: Domain
-    learner: Learner | None
-    reach: Float[Array, " du"]
-    back_off: bool = eqx.field(static=True, default=False)
+    learner: Learner[Any] | None
+    reach: Reach
     initial: Filter | None = None
 
     @property
-    def signature(self) -> tuple[int, int, Any]:
-        return self.nominal.signature
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """The shape of the filter M."""
-        dy, du, _ = self.signature
-        return self.features.memory, du, self.features.channels(dy)
+    def core(self) -> "PlainDRC":
+        return self
 
     @property
     @precise
     def response(self) -> Response:
-        return self.model if isinstance(self.model, Response) else input_response(self.model, self.nominal)
-
-    def frozen(self, params: Filter) -> "DRC":
-        """The controller that always plays the filter `params`."""
-        params = as_array(params, "params")
-        if params.shape != self.shape:
-            raise ValueError(f"params must have shape {self.shape}, but has shape {params.shape}")
-        return dataclasses.replace(self, learner=None, back_off=False, initial=cast(params, self.reach.dtype))
-
-    def family(self, plant: LinearSystem) -> "DRC":
-        """The class of fixed filters that regret is measured against, on the true plant."""
-        return dataclasses.replace(self, model=plant, learner=None, back_off=False, initial=None)
-
-    def check(self, dy: int, du: int, steps: int) -> None:
-        super().check(dy, du, steps)
-        if self.features.reference is not None:
-            self.features.reference.check("the controller's reference", dy, steps)
-
-    def resumed(self, state: Any, key: Array | None = None) -> Any:
-        """A fixed filter is the controller's own, and needs nothing of a learner's state."""
-        if self.learner is not None or not isinstance(state, DRCState):
-            return state
-        return state._replace(params=self._initial_params(), learner=None, regressors=None, watch=None)
-
-    def linear_part(self) -> LinearController | None:
-        return None if overrides(self, DRC, *STEP_METHODS) else self.nominal
-
-    def linear_state(self, state: DRCState) -> Float[Array, " ds"]:
-        return state.nominal
-
-    def _initial_params(self) -> Filter:
-        return jnp.zeros(self.shape, self.signature[2]) if self.initial is None else self.initial
+        if isinstance(self.model, Response):
+            return self.model
+        return input_response(self.model, self.nominal)
 
     @precise
-    def init(self, key: Array | None = None) -> DRCState:
-        (dy, _, dtype), past, response = self.signature, self.features.lags - 1, self.response
-        params = self._initial_params()
+    def init(self, key: PRNGKeyArray | None = None) -> DRCState:
+        dy, _, dtype = self.signature
+        params = self._first_filter()
+        learner = self.learner
+        draws = learner is not None and learner.is_random
         return DRCState(
             params=params,
-            learner=None if self.learner is None else self.learner.init(params),
+            learner=None if learner is None else as_state(learner.init(params), dtype),
             t=jnp.int32(0),
             nominal=self.nominal.init().s,
-            own=response.rest(),
-            history=jnp.zeros((past, self.shape[2]), dtype),
-            regressors=None if self.learner is None else self.rested_regressors(),
-            watch=Watch.rested(dtype) if self.back_off else None,
+            response=self.response.zero_state(),
+            history=jnp.zeros((self.features.lags - 1, self.shape[2]), dtype),
+            regressors=None if learner is None else self.initial_regressors(),
             y=jnp.zeros(dy, dtype),
+            key=as_key(0 if key is None else key) if draws else None,
         )
 
-    def rested_regressors(self) -> Regressors:
-        (dy, du, dtype), channels = self.signature, self.shape[2]
-        history = jnp.zeros((self.features.lags - 1, dy + du, du, channels), dtype)
-        return Regressors(self.response.rest(du, channels), history)
+    def recover(
+        self, state: DRCState, times: Int[Array, " n"], observed: Float[Array, "n q"]
+    ) -> Rounds:
+        dy, du, _ = self.signature
+        natural = observed - self.response.free(state.response, len(times))
+        signals = self.features.signals(natural[:, dy + du :], times)
+        history, features = self.features.window(state.history, signals)
+        return Rounds(times, natural[:, : dy + du], signals, features, history)
 
-    def losses(self, costs: Stage, natural: Array, features: Array, filtered: Array) -> AffineLoss:
-        """A stack of losses from v_nat (n, p), the features (n, *shape) and H (n, p, memory, ...)."""
-        energy = jnp.repeat(self.reach, self.shape[2])[None] * sum_taps(features.reshape(*features.shape[:2], -1) ** 2)
-        return AffineLoss(costs, natural, filtered.reshape(*natural.shape, -1), energy)
+    def play(self, state: DRCState, rounds: Rounds, filters: Filters) -> Float[Array, "n du"]:
+        return jnp.sum(filters * rounds.features[:, :, None], (1, 3))
 
-    def _recover(self, state: DRCState, y: Array, own: Array) -> tuple[Array, Array, Array]:
-        """This step's signals (1, channels), their history and the features, given the extra inputs' effect."""
-        omega = self.nominal.omega(state.nominal, y) - own[-len(y) :]
-        signals = self.features.signals(omega[None], state.t[None])
-        return signals, *self._window(state.history, signals)
-
-    def _window(self, history: Array, signals: Float[Array, "n channels"]) -> tuple[Array, Array]:
-        """The new history, and each step's features in the filter's own shape, so that their product vectorises."""
-        per_input = lambda samples: jnp.broadcast_to(samples[:, None], (len(samples), *self.shape[1:]))
-        history, features = self.features.window(per_input(history), per_input(signals))
-        return history[:, 0], features
-
-    def _act(self, state: DRCState, y: Array) -> tuple[Array, dict[str, Any]]:
-        state = self.resumed(state)
-        features = self._recover(state, y, self.response.free(state.own))[2]
-        extra = _play(state.params[None], features, state.watch)[0]
-        return self.nominal.feedback(state.nominal, y) + extra, {"y": y}
-
-    def _update(self, state: DRCState, u: Array, cost: Schedule) -> tuple[DRCState, StepInfo]:
-        state = self.resumed(state)
-        response, y, p = self.response, state.y, len(state.y) + len(u)
-        own, feedback = response.free(state.own), self.nominal.feedback(state.nominal, y)
-        signals, history, features = self._recover(state, y, own)
-        after = state._replace(
-            t=state.t + 1,
-            nominal=self.nominal.advance(state.nominal, y, u - feedback),
-            own=response.push(state.own, u - feedback),
-            history=history,
-        )
+    def learn(self, state: DRCState, rounds: Rounds, costs: Stage) -> Learned:
+        count = len(rounds.times)
         if self.learner is None or state.regressors is None:
-            return after, StepInfo.quiet().ending_at(self._duration(cost), state.t)
+            filters = jnp.broadcast_to(state.params, (count, *self.shape))
+            learned = Learned(state, filters, StepInfo.quiet(count), jnp.bool_(True))
+        else:
+            regressors, losses = self.losses(state.regressors, rounds, costs, state.key)
+            arguments = state.learner, state.params, losses, self.domain
+            if count == 1:
+                updates = one_by_one(self.learner, *arguments)
+            else:
+                updates = Updates(*self.learner.update_many(*arguments))
+            after = state._replace(
+                params=updates.path[-1], learner=updates.state, regressors=regressors
+            )
+            learned = Learned(after, updates.played(state.params), updates.info, updates.exact)
+        return learned._replace(info=learned.info.ending_at(self.features.duration, rounds.times))
 
-        inputs = signals[:, :, None] * jnp.eye(len(u), dtype=u.dtype)[:, None]
-        newest = (response.free(state.regressors.filtering) + inputs @ response.direct.T)[..., :p]
-        lagged, filtered = self.features.window(state.regressors.history, newest.transpose(2, 0, 1)[None], 2)
-        natural, costs = (jnp.concatenate([y, feedback]) - own[:p])[None], cost.over(state.t[None])
-        loss = jax.tree.map(lambda leaf: leaf[0], self.losses(costs, natural, features, filtered))
-        params, learner, info = self.learner.update(state.learner, state.params, loss, self.domain)
-        info = info.ending_at(self._duration(cost), state.t)
-        watch, _ = self._watch(state, costs, jnp.concatenate([y, u])[None], natural)
-        regressors = Regressors(response.push(state.regressors.filtering, inputs), lagged)
-        return after._replace(params=params, learner=learner, regressors=regressors, watch=watch), info
+    def losses(
+        self, regressors: Regressors, rounds: Rounds, costs: Stage, key: Array | None = None
+    ) -> tuple[Regressors, AffineLoss]:
+        """What each round would have cost under any fixed filter, and the regressors after them."""
+        count, p = rounds.natural.shape
+        filtering, newest = self.response.run_each(regressors.filtering, rounds.signals)
+        history, H = self.features.window(regressors.history, newest[:, :p], axis=2)
 
-    def _duration(self, cost: Schedule) -> int | None:
-        reference = self.features.reference
-        return shortest([cost.duration, None if reference is None else reference.duration])
+        powers = jnp.sum(rounds.features**2, 1)
+        energies = [
+            (reach[None, :, None] * powers[:, None]).reshape(count, -1) for reach in self.reach
+        ]
+        keys = None if key is None else jax.vmap(lambda t: jax.random.fold_in(key, t))(rounds.times)
+        losses = AffineLoss(costs, rounds.natural, H.reshape(count, p, -1), *energies, key=keys)
+        return Regressors(filtering, history), losses
 
-    def _watch(self, state: DRCState, costs: Stage, v: Array, natural: Array) -> tuple[Watch | None, Array]:
-        if state.watch is None:
-            return None, jnp.bool_(False)
-        evaluate = jax.vmap(lambda cost, v: cost(v))
-        return state.watch.observe(state.t, evaluate(costs, v), evaluate(costs, natural))
+    def played(self, state: DRCState, u: Float[Array, " du"]) -> Played:
+        """One round in which the plant received u."""
+        extra = u - self.nominal.feedback(state.nominal, state.y)
+        return Played(
+            v=jnp.concatenate([state.y, u])[None],
+            nominal=self.nominal.advance(state.nominal, state.y, extra),
+            response=self.response.push(state.response, extra),
+        )
 
-    def shortcut_model(self, plant: LinearSystem) -> LinearSystem | None:
-        return self.model if isinstance(self.model, LinearSystem) and self.linear_part() is not None else None
+    def record(
+        self, state: DRCState, rounds: Rounds, costs: Stage, played: Played
+    ) -> tuple[DRCState, Bool[Array, ""]]:
+        after = state._replace(
+            t=rounds.times[-1] + 1,
+            nominal=played.nominal,
+            response=played.response,
+            history=rounds.history,
+            y=played.v[-1, : len(state.y)],
+        )
+        return after, jnp.bool_(True)
 
-    def shortcut(self, plant: LinearSystem) -> Shortcut:
-        """With an exact model, the natural signals do not depend on the filter, so a page of them comes
-        first, then all its updates, then the inputs' effect."""
-        paged = PagedLoop(self, plant)
+    def resumed(self, state: PyTree) -> PyTree:
+        """A fixed filter is the controller's own, and needs nothing of a learner or a guard."""
+        if self.learner is not None or not isinstance(state, HasCore):
+            return state
+        params = self._first_filter()
+        return state.core._replace(params=params, learner=None, regressors=None, key=None)
 
-        def leap(state: DRCState, x: Array, w: Array, e: Array, times: Array, cost: Schedule) -> Leap:
-            resting = jnp.concatenate([x, state.nominal]) - state.own
-            resting, natural, signals = paged.natural(resting, w, e, times)
-            history, features = self._window(state.history, signals)
-            after, costs = state._replace(t=state.t + PAGE, history=history), cost.over(times)
-            played, info, exact = state.params[None], StepInfo.quiet(PAGE), state.t == times[0]
-            if self.learner is not None and state.regressors is not None:
-                regressors, filtered = paged.filtered(state.regressors, signals)
-                losses = self.losses(costs, natural, features, filtered)
-                path, learner, info, whole = self.learner.update_many(state.learner, state.params, losses, self.domain)
-                played, exact = jnp.concatenate([played, path[:-1]]), exact & whole
-                after = after._replace(params=path[-1], learner=learner, regressors=regressors)
-            extra = _play(played, features, state.watch)
-            own, effect = paged.inputs(state.own, extra)
-            joint, v = resting + own, natural + effect
-            watch, alarmed = self._watch(state, costs, v, natural)
-            after = after._replace(nominal=joint[len(x) :], own=own, watch=watch, y=v[-1, : plant.dy])
-            info = info.ending_at(self._duration(cost), times)
-            return Leap(after, joint[: len(x)], v, extra, info, exact & ~alarmed)
+    def fixed_filters(self, plant: LinearSystem) -> "PlainDRC":
+        """The comparator class, on the true plant."""
+        return dataclasses.replace(self, model=plant, learner=None, initial=None)
 
-        return leap
+    def initial_regressors(self) -> Regressors:
+        dy, du, dtype = self.signature
+        channels = self.shape[2]
+        history = jnp.zeros((self.features.lags - 1, dy + du, du, channels), dtype)
+        return Regressors(self.response.zero_state(du, channels), history)
 
-
-class PagedLoop(eqx.Module):
-    """The nominal loop of a known plant, a page of steps at a time."""
-
-    features: Features
-    disturbances: Lifted
-    inputs: Lifted
-
-    def __init__(self, controller: DRC, plant: LinearSystem, liftable: bool = True) -> None:
-        steps = PAGE if liftable else 1
-        self.features = controller.features
-        self.disturbances = Lifted.within(disturbance_response(plant, controller.nominal), steps)
-        self.inputs = Lifted(input_response(plant, controller.nominal).part(slice(plant.dy + plant.du)), steps)
-
-    def natural(self, state: Array, w: Array, e: Array, times: Array) -> tuple[Array, Array, Array]:
-        """With no extra input: the state [x; s] after the page, v_nat, and the features' signals."""
-        state, outputs = self.disturbances(state, jnp.concatenate([w, e], 1))
-        p = outputs.shape[1] - e.shape[1]
-        return state, outputs[:, :p], self.features.signals(outputs[:, p:], times)
-
-    def filtered(self, regressors: Regressors, signals: Float[Array, "page channels"]) -> tuple[Regressors, Array]:
-        filtering, newest = self.inputs.each(regressors.filtering, signals)
-        history, filtered = self.features.window(regressors.history, newest, 2)
-        return Regressors(filtering, history), filtered
+    def _first_filter(self) -> Filter:
+        return jnp.zeros(self.shape, self.signature.dtype) if self.initial is None else self.initial
 
 
-def _play(params: Array, features: Float[Array, "n memory du channels"], watch: Watch | None) -> Float[Array, "n du"]:
-    (memory, du, channels), count = params.shape[1:], len(features)
-    terms = sum_taps(
-        (params.reshape(len(params), -1) * features.reshape(count, -1)).reshape(count, memory, -1)
-    ).reshape(count, du, channels)
-    extra = (
-        sum((terms[..., channel] for channel in range(1, channels)), terms[..., 0]) if channels <= 8 else terms.sum(-1)
-    )
-    return extra if watch is None else watch.gain * extra
+def reach_of(response: Response, cost: Schedule) -> Reach:
+    roots = cost.stages.root
+    # For a varying cost, the round with the largest weights.
+    root = dense(roots[jnp.argmax(jnp.sum(roots.reshape(len(roots), -1) ** 2, 1))])
+    return Reach(*lax.map(response.energy, jnp.stack([root, identity_like(root)])))

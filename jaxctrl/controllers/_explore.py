@@ -1,58 +1,55 @@
-"""Control of an unknown plant: explore, estimate its response, then run DRC on the estimate."""
+"""A wrapper for an unknown plant: explore, estimate its response, then run DRC on the estimate."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from .._arrays import Values, as_count, as_key, as_optional_positive, cast, divide, expect, safe_sqrt, select
-from .._controller import CompiledController
-from .._costs import Cost, Schedule
-from .._lanes import any_lane, rarely
-from .._stages import Stage, dense
-from .._status import Fault, StepInfo, fault_if
-from ..domains._domain import Domain, Unconstrained
+from .._backend import any_lane, cast, in_float64, rarely, standard_normal
+from ..core._arrays import Values, as_array, as_count, as_key, as_optional_positive, expect
+from ..core._context import Context
+from ..core._controller import Controller, Signature, compiled_act, compiled_update
+from ..core._cost import Cost, Schedule, check_cost, check_sizes
+from ..core._linalg import Scalar
+from ..core._status import Fault, StepInfo, fault_if
+from ..domains._domain import Domain
 from ..domains._operator_norm import OperatorNormBall
+from ..learners._learner import Setting
+from ..learners._optax import as_learner
 from ..learners._semi_ons import SemiONS
 from ..systems._estimation import fit_loop, fit_taps
 from ..systems._linear_controller import LinearController
-from ..systems._plant import LinearSystem
 from ..systems._response import Markov
-from ._builders import check_learner, make_domain, make_features, reach_of
-from ._drc import DRC, DRCState, Filter
+from ._back_off import BackOff
+from ._builders import AnyLearner, curvature_ratio, make_domain, make_features
+from ._drc import DRC, Filter, PlainDRC, Reach, reach_of
+from ._probe import RAMP_STEPS, Probe
 
-_BLOCK = 32  # Steps between changes to the size of the exploration.
-_QUIET_BLOCKS = 4  # Their mean cost is the yardstick; the exploration is still too faint to add to it.
-_RAMP_BLOCKS = 9  # The variance starts at 4^-9 of what would double the cost through the inputs alone.
-# A radius of 1 / error guarantees stability, but on slow plants it gives up most of the saving. Backing off
-# covers the rest of the way.
+# A radius of 1 / error guarantees stability, but on slow plants it gives up most of the saving.
+# Backing off covers the rest of the way.
 _LEEWAY = 100.0
-_ORDER, _HORIZON, _MAX_RECORD = 12, 256, 2**26
+_SETTLING = 16.0  # What the learner is told of a loop that has not been seen yet.
+_ORDER = 12
+_HORIZON = 256
+_MAX_RECORD = 2**26
+_INNER_STREAM = 2**31 - 1  # The probe's keys are numbered by its steps, which are fewer.
 
 
 class Model(NamedTuple):
-    """What exploration found: Markov parameters from uex to [y; u; omega], and the error of omega's."""
+    """Markov parameters from uex to [y; u; omega], and the error of omega's."""
 
     taps: Float[Array, "taps q du"]
-    error: Float[Array, ""]
-    reach: Float[Array, " du"]
-
-
-class Probe(NamedTuple):
-    clock: Int[Array, ""]  # Steps explored. It waits while there is no disturbance to set their size by.
-    std: Float[Array, " du"]
-    spent: Float[Array, ""]  # The cost of this block so far.
-    usual: Float[Array, ""]  # The cost of a quiet block.
-    record: Float[Array, "exploration 2*p"]  # Rows of [y; u; omega; uex].
+    error: Scalar
+    reach: Reach
 
 
 class ExplorerState(NamedTuple):
-    inner: DRCState
+    inner: Any
     key: Array
     probe: Probe
     model: Model
@@ -62,124 +59,142 @@ class ExplorerState(NamedTuple):
         return self.inner.params
 
 
-class Explorer(CompiledController):
-    """Explore-then-commit DRC-ONS. Build one with `drc_ons_unknown`.
+class Explorer(Controller[ExplorerState]):
+    """Explore, then commit. Build one with `drc_ons_unknown`.
 
-    `blank` is the DRC controller that lacks a model. Order 0 is the paper's estimator.
+    In the model of `inner`, inputs only cost. Order 0 is the paper's estimator.
     """
 
-    blank: DRC
-    exploration_std: Float[Array, ""] | None
+    inner: DRC[Any]
+    exploration_std: Scalar | None
     exploration_steps: int = eqx.field(static=True)
     order: int = eqx.field(static=True)
 
+    def init(self, key: PRNGKeyArray | None = None) -> ExplorerState:
+        dy, du, dtype = self.signature
+        key = as_key(0 if key is None else key)
+        zero = jnp.zeros((), dtype)
+        std = jnp.full(du, zero if self.exploration_std is None else self.exploration_std, dtype)
+        record = jnp.zeros((self.exploration_steps, 2 * (dy + du)), dtype)
+        return ExplorerState(
+            inner=self.inner.init(jax.random.fold_in(key, _INNER_STREAM)),
+            key=key,
+            probe=Probe(jnp.int32(0), std, zero, zero, record),
+            model=Model(self._blank_taps, zero, self.inner.core.reach),
+        )
+
+    def inform(self, state: ExplorerState, context: Context) -> ExplorerState:
+        return state._replace(inner=self.inner.inform(state.inner, context))
+
+    @compiled_act
+    def act(self, state: ExplorerState, y: Values) -> tuple[Float[Array, " du"], ExplorerState]:
+        u, inner = self._committed(state.model).act(state.inner, y)
+
+        def noise() -> Array:
+            key = jax.random.fold_in(state.key, state.probe.clock)
+            return state.probe.std * standard_normal(key, u.shape).astype(u.dtype)
+
+        probing = rarely(self._is_exploring(state), noise, jnp.zeros_like(u))
+        return u + probing, state._replace(inner=inner)
+
+    @compiled_update
+    def update(
+        self, state: ExplorerState, u_applied: Values, cost: Values
+    ) -> tuple[ExplorerState, StepInfo]:
+        exploring = self._is_exploring(state)
+        inner, info = lax.cond(
+            any_lane(~exploring),
+            lambda: self._committed(state.model).update(state.inner, u_applied, cost),
+            lambda: (state.inner, StepInfo.quiet()),
+        )
+        controlled = state._replace(inner=inner), info
+        return rarely(exploring, lambda: self._explore(state, u_applied, cost), controlled)
+
+    def _is_exploring(self, state: ExplorerState) -> Bool[Array, ""]:
+        return state.probe.clock < self.exploration_steps
+
+    def _committed(self, model: Model) -> DRC[Any]:
+        """The inner controller on this model."""
+        core = self.inner.core
+        domain = core.domain
+        if not domain.constrains:
+            domain = OperatorNormBall(_LEEWAY / jnp.maximum(model.error, 1e-12))
+        parts = lambda inner: (inner.core.model, inner.core.reach, inner.core.domain)
+        return eqx.tree_at(parts, self.inner, (Markov(model.taps), model.reach, domain))
+
+    def _explore(
+        self, state: ExplorerState, u: Float[Array, " du"], cost: Schedule
+    ) -> tuple[ExplorerState, StepInfo]:
+        core = state.inner.core
+        played = self.inner.core.played(core, u)
+        omega = self.nominal.omega(core.nominal, core.y)
+        extra = u - self.nominal.feedback(core.nominal, core.y)
+        probe = state.probe.noting(jnp.concatenate([played.v[0], omega, extra]))
+        if self.exploration_std is None:
+            probe = probe.resized(cost.at(cost.clock(core.t)), played.v[0])
+        # The probe stays in the history of extra inputs; the features start afresh with the model.
+        core = core._replace(t=core.t + 1, nominal=played.nominal, response=played.response)
+
+        finished = self._is_exploring(state) & (probe.clock == self.exploration_steps)
+        model = rarely(finished, lambda: self._estimate(probe.record, cost), state.model)
+        sound = jnp.isfinite(model.error) & jnp.isfinite(model.reach.weighted).all()
+        fault = fault_if(finished & ~sound, Fault.IDENTIFICATION_FAILED)
+        after = ExplorerState(state.inner.with_core(core), state.key, probe, model)
+        return after, StepInfo(fault, jnp.bool_(False))
+
+    def _estimate(self, record: Array, cost: Schedule) -> Model:
+        dy, du, _ = self.signature
+        blank = self._blank_taps
+        horizon = len(blank) - 1
+        extra = record[:, -du:]
+        omega = slice(-dy, None)
+        if not self.order:
+            estimate = fit_taps(extra, record[:, :-du] - extra @ blank[0].T, horizon)
+            taps = estimate.taps + blank
+            return Model(taps, estimate.errors(omega).sum(), reach_of(Markov(taps), cost))
+
+        y, u = jnp.split(record[:, : dy + du], [dy], 1)
+        orders = jnp.arange(1, self.order + 1)
+        estimate = fit_loop(u, y, extra, self.nominal, self.order, orders, 2 * horizon)
+        estimate = estimate.decaying(slice(dy))
+        taps, last = estimate.trusted(horizon, slice(dy))
+        error = estimate.error_up_to(last, omega)
+        # With no usable model, the one in which inputs only cost keeps the filter at zero.
+        usable = error < 10 * abs(taps[:, omega]).sum() + jnp.finfo(taps.dtype).tiny
+        taps = jnp.where(usable, taps, blank)
+        return Model(taps, jnp.where(usable, error, 0), reach_of(Markov(taps), cost))
+
     @property
-    def signature(self) -> tuple[int, int, Any]:
-        return self.blank.signature
+    def _blank_taps(self) -> Float[Array, "taps q du"]:
+        model = self.inner.core.model
+        assert isinstance(model, Markov)
+        return model.taps
+
+    # The rest is the inner controller's.
+
+    @property
+    def nominal(self) -> LinearController:
+        return self.inner.nominal
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.blank.shape
+        return self.inner.shape
 
-    def family(self, plant: LinearSystem) -> DRC:
-        return self.blank.family(plant)
+    @property
+    def signature(self) -> Signature:
+        return self.inner.signature
 
     def check(self, dy: int, du: int, steps: int) -> None:
-        self.blank.check(dy, du, steps)
+        self.inner.check(dy, du, steps)
 
-    def linear_part(self) -> LinearController:
-        return self.blank.nominal
+    def linear_part(self) -> LinearController | None:
+        return self.inner.linear_part()
 
     def linear_state(self, state: ExplorerState) -> Float[Array, " ds"]:
-        return state.inner.nominal
+        return self.inner.linear_state(state.inner)
 
-    def init(self, key: Array | None = None) -> ExplorerState:
-        dy, du, dtype = self.signature
-        zero, response = jnp.zeros((), dtype), self.blank.response
-        std = jnp.full(du, zero if self.exploration_std is None else self.exploration_std, dtype)
-        probe = Probe(jnp.int32(0), std, zero, zero, jnp.zeros((self.exploration_steps, 2 * (dy + du)), dtype))
-        # Streams 0 and 1 are the task's.
-        key = jax.random.fold_in(as_key(0 if key is None else key), 2)
-        return ExplorerState(self.blank.init(), key, probe, Model(response.taps, zero, self.blank.reach))  # pyright: ignore
-
-    def _committed(self, model: Model) -> DRC:
-        domain, learner, response = self.blank.domain, self.blank.learner, Markov(model.taps)
-        if isinstance(domain, Unconstrained):
-            domain = OperatorNormBall(_LEEWAY / jnp.maximum(model.error, 1e-12))
-        assert isinstance(learner, SemiONS)
-        learner = learner.wary_of(jnp.full((), 16, model.error.dtype))
-        return dataclasses.replace(self.blank, model=response, reach=model.reach, domain=domain, learner=learner)
-
-    def _act(self, state: ExplorerState, y: Array) -> tuple[Array, dict[str, Any]]:
-        u, changes = self._committed(state.model)._act(state.inner, y)
-        key, probe = jax.random.fold_in(state.key, state.probe.clock), state.probe
-        noise = lambda: probe.std * jax.random.normal(key, u.shape, jnp.float32).astype(u.dtype)
-        u += rarely(probe.clock < self.exploration_steps, noise, jnp.zeros_like(u))
-        return u, {"inner": state.inner._replace(**changes)}
-
-    def _update(self, state: ExplorerState, u: Array, cost: Schedule) -> tuple[ExplorerState, StepInfo]:
-        exploring = state.probe.clock < self.exploration_steps
-
-        def control() -> tuple[DRCState, StepInfo]:
-            return self._committed(state.model)._update(state.inner, u, cost)
-
-        inner, info = lax.cond(any_lane(~exploring), control, lambda: (state.inner, StepInfo.quiet()))
-        return rarely(exploring, lambda: self._explore(state, u, cost), (state._replace(inner=inner), info))
-
-    def _explore(self, state: ExplorerState, u: Array, cost: Schedule) -> tuple[ExplorerState, StepInfo]:
-        inner, nominal, probe = state.inner, self.blank.nominal, state.probe
-        v, extra = jnp.concatenate([inner.y, u]), u - nominal.feedback(inner.nominal, inner.y)
-        row = jnp.concatenate([v, nominal.omega(inner.nominal, inner.y), extra])
-        probe = probe._replace(clock=probe.clock + 1, record=probe.record.at[probe.clock].set(row))
-        if self.exploration_std is None:
-            probe = _resized(probe, cost.at(inner.t), v, len(u))
-        # The exploration stays in the history of extra inputs; the features start afresh with the model.
-        inner = inner._replace(
-            t=inner.t + 1,
-            nominal=nominal.advance(inner.nominal, inner.y, extra),
-            own=self.blank.response.push(inner.own, extra),
-        )
-        finished = (probe.clock == self.exploration_steps) & (state.probe.clock < probe.clock)
-        model = rarely(finished, lambda: self._estimate(probe.record, cost), state.model)
-        failed = finished & ~(jnp.isfinite(model.error) & jnp.isfinite(model.reach).all())
-        info = StepInfo(fault_if(failed, Fault.IDENTIFICATION_FAILED), jnp.bool_(False))
-        return ExplorerState(inner, state.key, probe, model), info
-
-    def _estimate(self, record: Array, cost: Schedule) -> Model:
-        (dy, du, _), blank = self.signature, self.blank.response.taps  # pyright: ignore[reportAttributeAccessIssue]
-        horizon, extra, omega = len(blank) - 1, record[:, -du:], slice(-dy, None)
-        if self.order:
-            y, u = record[:, :dy], record[:, dy : dy + du]
-            estimate = fit_loop(u, y, extra, self.blank.nominal, self.order, jnp.arange(1, self.order + 1), 2 * horizon)
-            estimate = estimate.decaying(slice(dy))
-            taps, last = estimate.trusted(horizon, slice(dy))
-            error = estimate.error_up_to(last, omega)
-            # With no usable model, the one in which inputs only cost keeps the filter at zero.
-            usable = error < 10 * abs(taps[:, omega]).sum() + jnp.finfo(taps.dtype).tiny
-            taps, error = select(usable, (taps, error), (blank, jnp.zeros_like(error)))
-        else:
-            estimate = fit_taps(extra, record[:, :-du] - extra @ blank[0].T, horizon)
-            taps, error = estimate.taps + blank, estimate.errors(omega).sum()
-        weighted = self.blank.learner.weighted  # pyright: ignore
-        return Model(taps, error, reach_of(Markov(taps), cost, dy, weighted))
-
-
-def _resized(probe: Probe, cost: Stage, v: Array, du: int) -> Probe:
-    """Steer the size of the exploration towards doubling the cost."""
-    spent, blocks = probe.spent + cost(v), probe.clock // _BLOCK
-    usual = jnp.where(
-        blocks <= _QUIET_BLOCKS,
-        probe.usual + (spent - probe.usual) / jnp.maximum(blocks, 1).astype(v.dtype),
-        probe.usual,
-    )
-    weights = jnp.sum(dense(cost.root) ** 2, 0) / 2
-    # An input that costs nothing is sized as if it had the units of the output.
-    weights = jnp.where(weights[-du:] > 0, weights[-du:], weights.max())
-    faint = safe_sqrt(divide(usual / (_BLOCK * du), weights)) * jnp.exp2((blocks - _RAMP_BLOCKS).astype(v.dtype))
-    steered = probe.std * jnp.clip(divide(2 * usual, spent), 0.25, 2)
-    std = jnp.where((blocks <= _QUIET_BLOCKS) & ((blocks == 1) | (spent < 8 * probe.usual)), faint, steered)
-    std, spent, usual = select(probe.clock % _BLOCK == 0, (std, 0 * spent, usual), (probe.std, spent, probe.usual))
-    return Probe(jnp.where((spent == 0) & (usual == 0), 0, probe.clock), std, spent, usual, probe.record)
+    def comparator_class(self) -> PlainDRC:
+        return self.inner.comparator_class()
 
 
 def drc_ons_unknown(
@@ -187,10 +202,13 @@ def drc_ons_unknown(
     cost: Cost,
     *,
     steps: int,
+    learner: AnyLearner = None,
     memory: int = 10,
     horizon: int | None = None,
     radius: Values | None = None,
     domain: Domain | None = None,
+    basis: Values | None = None,
+    bias: Values | None = None,
     exploration_steps: int | None = None,
     exploration_std: Values | None = None,
     estimator: str = "arx",
@@ -199,50 +217,91 @@ def drc_ons_unknown(
     weighted: bool = True,
     back_off: bool | None = None,
 ) -> Explorer:
-    """DRC-ONS for a plant that it never sees (Simchowitz 2020, Algorithms 3 and 5).
+    """Build DRC-ONS for a plant that it never sees (Simchowitz 2020, Algorithms 3 and 5).
 
     Args:
         nominal: A linear controller that stabilises the plant.
+        cost: The cost that it is to lower.
         steps: The length of the run, which sets how long to explore.
+        learner: Any `Learner` or optax optimiser, in place of Semi-ONS.
+        memory: The number of taps of the filter.
         horizon: The longest lag of the estimated response.
-        radius: By default it is set from the estimate's error, and the controller backs off if need be.
-        exploration_std: By default it adapts, so that exploring about doubles the nominal controller's cost.
-        estimator: "arx" regresses on past outputs too, and picks the model's order and length from the data.
-            "paper" regresses on `horizon` past inputs, of unit variance unless `exploration_std` is given.
+        radius: Bounds the sum of the taps' operator norms. By default it is set from the
+            estimate's error.
+        domain: Any other constraint on the filter.
+        basis: As for `drc`.
+        bias: As for `drc`.
+        exploration_steps: By default about 288 + 4 sqrt(steps * inputs).
+        exploration_std: By default it adapts, so that exploring about doubles the nominal cost.
+        estimator: "arx" regresses on past outputs too, and picks the model's order and length from
+            the data. "paper" regresses on `horizon` past inputs, by default of unit variance.
+        step_size: As for `drc_ons`.
+        regularizer: As for `drc_ons`.
+        weighted: As for `drc_ons`.
+        back_off: As for `drc`. By default it is on, unless the filter is bounded by you or the
+            estimator is "paper".
 
-    The other arguments are those of `drc_ons`.
+    Returns:
+        The controller.
+
+    Examples:
+        >>> cost = jc.Quadratic(1.0, 0.1)
+        >>> controller = jc.drc_ons_unknown(jc.static_feedback(0.0), cost, steps=5000)
+        >>> controller.exploration_steps
+        571
     """
     expect(nominal, LinearController, "nominal", "a linear controller, such as static_feedback(K)")
     if not nominal.is_linear:
-        raise ValueError("nominal must be a linear controller, but its class overrides how it steps")
+        raise ValueError(
+            "nominal must be a linear controller, but its class overrides how it steps"
+        )
     if estimator not in ("arx", "paper"):
         raise ValueError(f'estimator must be "arx" or "paper", but is {estimator!r}')
-    (dy, du, dtype), steps, paper = nominal.signature, as_count(steps, "steps"), estimator == "paper"
-    features, domain = make_features(cost, memory), make_domain(radius, domain)
-    cost.check_sizes(dy, du)
+    if learner is None:
+        learner = SemiONS(step_size, regularizer, weighted=weighted)
+    elif step_size is not None or regularizer is not None or not weighted:
+        raise ValueError("step_size, regularizer and weighted are Semi-ONS's: give them to learner")
+    dy, du, dtype = nominal.signature
+    steps = as_count(steps, "steps")
+    paper = estimator == "paper"
+    check_cost(cost)
+    check_sizes(cost, dy, du)
+    features = make_features(cost, memory, basis, bias)
     shape = features.memory, du, features.channels(dy)
-    domain.check(shape)
-    learner = SemiONS(step_size, regularizer, weighted=weighted)
-    check_learner(learner, cost, math.prod(shape), dy, du)
-    std = as_optional_positive(1.0 if paper and exploration_std is None else exploration_std, "exploration_std")
-    horizon = (math.ceil(3 * math.log(steps + 1)) if paper else _HORIZON) if horizon is None else horizon
+    domain = make_domain(radius, domain, shape)
+    ratio = in_float64(curvature_ratio, dtype, cost, dy, du)
+    setting = Setting(shape, cost.strongly_convex, ratio, as_array(_SETTLING, "settling"))
+    learner = as_learner(learner).adapted(setting)
+
+    if horizon is None:
+        horizon = math.ceil(3 * math.log(steps + 1)) if paper else _HORIZON
     horizon = as_count(horizon, "horizon", most=4096)
+    if paper and exploration_std is None:
+        exploration_std = 1.0
+    std = as_optional_positive(exploration_std, "exploration_std")
+    ramp = RAMP_STEPS if std is None else 0
+    exploring = _exploration_steps(exploration_steps, steps, ramp, horizon * paper, dy, du)
+    order = 0 if paper else min(_ORDER, (exploring - ramp) // (4 * (dy + du)))
 
-    ramp = 0 if std is not None else _BLOCK * _RAMP_BLOCKS
-    least = ramp + (horizon * (2 * du + 1) if paper else 16 * (dy + du))
-    if exploration_steps is None:
-        exploration_steps = max(least, min(ramp + math.ceil(4 * math.sqrt(steps * du)), steps // 2))
-    exploration_steps = as_count(
-        exploration_steps,
-        "exploration_steps",
-        least=least,
-        most=_MAX_RECORD // (dy + du) // max(horizon if paper else 0, _ORDER),
-    )
-    if exploration_steps >= steps:
-        raise ValueError(f"steps is too small: it is {steps}, but exploring takes {exploration_steps}")
-    order = 0 if paper else min(_ORDER, (exploration_steps - ramp) // (4 * (dy + du)))
+    taps = np.zeros((horizon + 1, 2 * dy + du, du))
+    taps[0, dy : dy + du] = np.eye(du)
+    ones = as_array(np.ones(du), "reach")
+    blank = Markov(as_array(taps, "taps"))
+    inner = PlainDRC(blank, nominal, features, domain, learner, Reach(ones, ones))
+    if back_off is None:
+        back_off = not domain.bounded and not paper
+    return cast(Explorer(BackOff(inner) if back_off else inner, std, exploring, order), dtype)
 
-    taps = jnp.zeros((horizon + 1, 2 * dy + du, du), dtype).at[0, dy : dy + du].set(jnp.eye(du, dtype=dtype))
-    guarded = isinstance(domain, Unconstrained) and not paper if back_off is None else bool(back_off)
-    blank = DRC(Markov(taps), nominal, features, domain, learner, jnp.ones(du, dtype), guarded)
-    return cast(Explorer(blank, std, exploration_steps, order), dtype)
+
+def _exploration_steps(
+    asked: int | None, steps: int, ramp: int, lags: int, dy: int, du: int
+) -> int:
+    """`lags` is the horizon of the paper's estimator, and zero for the other."""
+    least = ramp + (lags * (2 * du + 1) if lags else 16 * (dy + du))
+    most = _MAX_RECORD // (dy + du) // max(lags, _ORDER)
+    if asked is None:
+        asked = max(least, min(ramp + math.ceil(4 * math.sqrt(steps * du)), steps // 2))
+    count = as_count(asked, "exploration_steps", least=least, most=most)
+    if count >= steps:
+        raise ValueError(f"steps is too small: it is {steps}, but exploring takes {count}")
+    return count

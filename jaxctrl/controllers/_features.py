@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._arrays import as_array, as_count
-from .._linalg import windows
-from .._signals import Signal
+from .._backend import windows
+from ..core._arrays import as_array, as_count
+from ..core._signal import Signal
 
 
 class Features(eqx.Module):
@@ -22,10 +22,16 @@ class Features(eqx.Module):
     def lags(self) -> int:
         return self.memory if self.basis is None else self.basis.shape[-1]
 
+    @property
+    def duration(self) -> int | None:
+        return None if self.reference is None else self.reference.duration
+
     def channels(self, dy: int) -> int:
         return dy * (1 + (self.reference is not None)) + (self.bias is not None)
 
-    def signals(self, omega: Float[Array, "n dy"], times: Int[Array, " n"]) -> Float[Array, "n channels"]:
+    def signals(
+        self, omega: Float[Array, "n dy"], times: Int[Array, " n"]
+    ) -> Float[Array, "n channels"]:
         columns = [omega]
         if self.reference is not None:
             columns.append(self.reference.at(times, omega[0]))
@@ -38,16 +44,23 @@ class Features(eqx.Module):
     ) -> tuple[Array, Array]:
         """The history after the new samples, and each one's `memory` features, along `axis`."""
         history, lagged = windows(history, new, axis)
-        return history, lagged if self.basis is None else jnp.moveaxis(
-            jnp.tensordot(self.basis, lagged, (1, axis)), 0, axis
-        )
+        if self.basis is None:
+            return history, lagged
+        return history, jnp.moveaxis(jnp.tensordot(self.basis, lagged, (1, axis)), 0, axis)
 
 
 def spectral_basis(count: int, lags: int) -> Float[Array, "count lags"]:
     """The spectral filters of Hazan, Singh and Zhang (2017), for `drc(..., basis=...)`.
 
-    They are the top eigenvectors of the Hankel matrix 2 / ((i + j)^3 - (i + j)). A few of them span every
-    decay a^k with 0 <= a <= 1 over `lags` steps, so they stand in for a long memory.
+    They are the top eigenvectors of the Hankel matrix 2 / ((i + j)^3 - (i + j)). A few of them
+    span every decay a^k with 0 <= a <= 1, so they stand in for a long memory.
+
+    Args:
+        count: The number of filters.
+        lags: Their length.
+
+    Returns:
+        One filter in each row.
     """
     lags = as_count(lags, "lags", most=4096)
     count = as_count(count, "count", most=lags)

@@ -1,16 +1,17 @@
 """Normalised filtered-x LMS, the standard controller of active noise control."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_count, as_positive, cast, divide, expect
-from .._controller import CompiledController
-from .._costs import Schedule
-from .._status import StepInfo
+from .._backend import cast
+from ..core._arrays import Values, as_count, as_positive, divide, expect
+from ..core._controller import Controller, Signature, compiled_act, compiled_update
+from ..core._cost import Cost, Schedule
+from ..core._status import StepInfo
 from ..systems._design import check_stabilises
 from ..systems._linear_controller import static_feedback
 from ..systems._plant import LinearSystem
@@ -26,11 +27,16 @@ class FilteredXState(NamedTuple):
     y: Float[Array, " dy"]
 
 
-class FilteredXLMS(CompiledController):
-    """One loudspeaker, driven by a filter of the output `reference`, to silence the output `error`.
+class FilteredXLMS(Controller[FilteredXState]):
+    """Normalised filtered-x LMS for one loudspeaker. It ignores the cost.
 
-    The model removes the loudspeaker's own sound from the reference. The step is `step_size` over the recent
-    peak of the filtered reference's energy. It ignores the cost.
+    Args:
+        plant: A stable model with one input. It also removes the loudspeaker's own sound from the
+            reference.
+        taps: The length of the filter.
+        step_size: The step, over the recent peak of the filtered reference's energy.
+        error: The index of the output to silence.
+        reference: The index of the output that drives the filter.
     """
 
     model: LinearSystem
@@ -52,35 +58,41 @@ class FilteredXLMS(CompiledController):
         if plant.du != 1:
             raise ValueError(f"plant must have one input, but has {plant.du}")
         check_stabilises(plant, static_feedback(np.zeros((1, plant.dy))))
-        self.model, self.step_size = plant, cast(as_positive(step_size, "step_size"), plant.dtype)
-        self.taps, channels = (
-            as_count(taps, "taps", most=MAX_MEMORY),
-            dict(least=-plant.dy, most=plant.dy - 1),
-        )
-        self.error, self.reference = (
-            as_count(error, "error", **channels),
-            as_count(reference, "reference", **channels),
-        )
+        self.model = plant
+        self.step_size = cast(as_positive(step_size, "step_size"), plant.dtype)
+        self.taps = as_count(taps, "taps", most=MAX_MEMORY)
+        self.error = as_count(error, "error", least=-plant.dy, most=plant.dy - 1)
+        self.reference = as_count(reference, "reference", least=-plant.dy, most=plant.dy - 1)
 
     @property
-    def signature(self) -> tuple[int, int, Any]:
-        return self.model.dy, 1, self.model.dtype
+    def signature(self) -> Signature:
+        return Signature(self.model.dy, 1, self.model.dtype)
 
     def init(self, key: Array | None = None) -> FilteredXState:
         zeros = lambda *shape: jnp.zeros(shape, self.model.dtype)
         taps = zeros(self.taps)
-        return FilteredXState(taps, taps, taps, zeros(self.model.dx, 2), zeros(), zeros(self.model.dy))
+        return FilteredXState(
+            taps, taps, taps, zeros(self.model.dx, 2), zeros(), zeros(self.model.dy)
+        )
+
+    @compiled_act
+    def act(self, state: FilteredXState, y: Values) -> tuple[Float[Array, " du"], FilteredXState]:
+        return (state.weights @ self._references(state, y))[None], state._replace(y=y)
+
+    @compiled_update
+    def update(
+        self, state: FilteredXState, u_applied: Values, cost: Cost | Schedule
+    ) -> tuple[FilteredXState, StepInfo]:
+        model = self.model
+        error = state.y[self.error]
+        references = self._references(state, state.y)
+        filtered = jnp.append(model.C[self.error] @ state.paths[:, 1], state.filtered[:-1])
+        power = jnp.maximum(0.999 * state.power, filtered @ filtered + error**2)
+        weights = state.weights - divide(self.step_size * error, power) * filtered
+        paths = model.A @ state.paths + model.B * jnp.append(u_applied, references[0])[None]
+        after = FilteredXState(weights, references, filtered, paths, power, state.y)
+        return after, StepInfo.quiet()
 
     def _references(self, state: FilteredXState, y: Array) -> Float[Array, " taps"]:
-        return jnp.append(y[self.reference] - self.model.C[self.reference] @ state.paths[:, 0], state.references[:-1])
-
-    def _act(self, state: FilteredXState, y: Array) -> tuple[Array, dict[str, Any]]:
-        return (state.weights @ self._references(state, y))[None], {"y": y}
-
-    def _update(self, state: FilteredXState, u: Array, cost: Schedule) -> tuple[FilteredXState, StepInfo]:
-        references = self._references(state, state.y)
-        filtered = jnp.append(self.model.C[self.error] @ state.paths[:, 1], state.filtered[:-1])
-        power = jnp.maximum(0.999 * state.power, filtered @ filtered + state.y[self.error] ** 2)
-        weights = state.weights - divide(self.step_size * state.y[self.error], power) * filtered
-        paths = self.model.A @ state.paths + self.model.B * jnp.append(u, references[0])[None]
-        return FilteredXState(weights, references, filtered, paths, power, state.y), StepInfo.quiet()
+        own_sound = self.model.C[self.reference] @ state.paths[:, 0]
+        return jnp.append(y[self.reference] - own_sound, state.references[:-1])

@@ -1,8 +1,8 @@
 """What makes a controller the one that it is, under names that stored states keep for good.
 
-The names on the left of the table are in users' files. When a class or a field is renamed or moved, change only
-the class's name and the paths on the right. A setting that is None is left out, so a new one that defaults to None
-leaves older files valid.
+The names on the left of the table are in users' files. When a class or a field is renamed or moved,
+change only the class's name and the paths on the right. A setting that is None is left out, so a
+new one that defaults to None leaves older files valid.
 """
 
 import dataclasses
@@ -20,19 +20,22 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from .._arrays import as_host
-from .._compiled import compiled
+from .._backend import compiled
+from ..core._arrays import as_host
 from ..domains._domain import Unconstrained
-from ..learners._first_order import Optax
 from ..learners._geometry import QuadraticNorms
-from ._drc import DRC
+from ..learners._optax import Optax
+from ._back_off import BackOff
+from ._drc import PlainDRC
 
 Settings = dict[str, np.ndarray]
 Getter = str | Callable[[Any], object]  # A path of attributes, or a function of the object.
 
 _FLOAT32_ROUNDING = 4e-6
 _FLOAT64_ROUNDING = 1e-9
-_FLOOR = 0.03  # An entry that should be zero may hold this much of the rounding of the matrix's largest.
+_FLOOR = (
+    0.03  # An entry that should be zero may hold this much of the rounding of the matrix's largest.
+)
 _PROBE = "learner.behaviour"
 _PROBE_LEEWAY = 100  # An optimiser's steps amplify rounding.
 
@@ -41,25 +44,30 @@ def _same(*names: str) -> dict[str, Getter]:
     return {name: name for name in names}
 
 
-def _behaviour(controller: DRC) -> Array | None:
-    """What a learner's functions do on fixed inputs. The numbers that they close over show nowhere else."""
-    dtype = controller.signature[2]
-    size = math.prod(controller.shape)
-    point = np.linspace(0.5, 1.5, size, dtype=dtype)
-    if isinstance(controller.learner, Optax):
-        return _first_steps(controller.learner, point.reshape(controller.shape))
-    geometry = getattr(controller.learner, "geometry", None)
-    if isinstance(geometry, QuadraticNorms):
-        norm = jnp.asarray(geometry.function(jnp.diag(point), jnp.int32(3)), dtype)
-        return norm if norm.ndim == 1 else jnp.diagonal(norm)
-    return None
+def _behaviour(controller: PlainDRC) -> Array | None:
+    """What a learner's functions do on fixed inputs.
+
+    The numbers that they close over show nowhere else.
+    """
+    point = np.linspace(0.5, 1.5, math.prod(controller.shape), dtype=controller.signature.dtype)
+    has_functions = lambda node: isinstance(node, Optax | QuadraticNorms)
+    found = []
+    for part in jax.tree.leaves(controller.learner, has_functions):
+        if isinstance(part, Optax):
+            found.append(_first_steps(part, point.reshape(controller.shape)).ravel())
+        elif isinstance(part, QuadraticNorms):
+            norm = jnp.asarray(part.function(jnp.diag(point), jnp.int32(3)), point.dtype)
+            found.append(norm if norm.ndim == 1 else jnp.diagonal(norm))
+    return jnp.concatenate(found) if found else None
 
 
 @compiled
 def _first_steps(learner: Optax, target: Array | np.ndarray) -> Array:
-    def step(carry: tuple[Array, optax.OptState], slope: Array) -> tuple[tuple[Array, optax.OptState], Array]:
+    def step(
+        carry: tuple[Array, optax.OptState], slope: Array
+    ) -> tuple[tuple[Array, optax.OptState], Array]:
         params, state = carry
-        loss: Any = lambda z: slope * jnp.sum((z - target) ** 2)
+        loss = lambda z: slope * jnp.sum((z - target) ** 2)
         params, state, _ = learner.update(state, params, loss, Unconstrained())
         return (params, state), params.ravel()[:8]
 
@@ -73,12 +81,17 @@ def _optax_arguments(learner: Optax) -> dict[str, object]:
 
 
 def _optax_name(learner: Optax) -> object:
-    return "a transformation" if isinstance(learner.factory, optax.GradientTransformation) else learner.factory
+    return (
+        "a transformation"
+        if isinstance(learner.factory, optax.GradientTransformation)
+        else learner.factory
+    )
 
 
-# The library's class: (what files call it, {what files call a setting: where it is}). "" adds no name of its own.
+# The library's class: (what files call it, {what files call a setting: where it is}). "" adds no
+# name of its own.
 TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
-    "DRC": (
+    "PlainDRC": (
         "drc",
         {
             "model": "model",
@@ -90,27 +103,31 @@ TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
             "domain": "domain",
             "learner": "learner",
             _PROBE: _behaviour,
-            "back_off": "back_off",
             "params": "initial",
-            "reach": "reach",
+            "reach": "reach.weighted",
         },
     ),
+    "BackOff": ("", {"": "inner", "back_off": lambda _: True}),
     "Explorer": (
         "drc_ons_unknown",
         {
-            "nominal": "blank.nominal",
-            "memory": "blank.features.memory",
-            "reference": "blank.features.reference",
-            "horizon": lambda explorer: len(explorer.blank.model.taps) - 1,
-            "domain": "blank.domain",
-            "learner": "blank.learner",
-            "back_off": "blank.back_off",
+            "nominal": "inner.core.nominal",
+            "memory": "inner.core.features.memory",
+            "reference": "inner.core.features.reference",
+            "horizon": lambda explorer: len(explorer.inner.core.model.taps) - 1,
+            "domain": "inner.core.domain",
+            "basis": "inner.core.features.basis",
+            "bias": "inner.core.features.bias",
+            "learner": "inner.core.learner",
+            _PROBE: lambda explorer: _behaviour(explorer.inner.core),
+            "back_off": lambda explorer: isinstance(explorer.inner, BackOff) or None,
             "estimator": lambda explorer: "arx" if explorer.order else "paper",
             "exploration_steps": "exploration_steps",
             "exploration_std": "exploration_std",
             "order": "order",
         },
     ),
+    "_Adapted": ("", {"": "inner"}),
     "LinearController": ("LinearController", _same("A", "B", "C", "D", "Bu", "Cw")),
     "FilteredXLMS": (
         "FilteredXLMS",
@@ -169,7 +186,10 @@ TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
     "Sinusoid": ("Sinusoid", _same("period", "amplitude", "phase")),
     "SquareWave": ("SquareWave", _same("period", "amplitude", "phase")),
     "Replay": ("Replay", {"values": "recording"}),
-    "Sum": ("sum", {"": lambda signal: [dict(factor=gain, signal=source) for gain, source in signal.terms()]}),
+    "Sum": (
+        "sum",
+        {"": lambda signal: [dict(factor=gain, signal=source) for gain, source in signal.terms()]},
+    ),
     "Mapped": ("through", {"signal": "inner", "matrix": "matrix"}),
     "Quadratic": ("Quadratic", _same("Q", "R", "reference")),
     "VaryingQuadratic": ("VaryingQuadratic", _same("Q", "R", "reference")),
@@ -177,7 +197,9 @@ TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
 
 
 def settings_of(controller: object) -> Settings:
-    """The controller as a flat table of numbers and words, such as `model.B` and `learner.step_size`."""
+    """The controller as a flat table of numbers and words, such as `model.B` and
+    `learner.step_size`.
+    """
     return {name.removeprefix("."): value for name, value in _entries(controller, "", ())}
 
 
@@ -193,7 +215,9 @@ def first_difference(stored: Settings, own: Settings) -> str | None:
     return None
 
 
-def _entries(value: object, name: str, enclosing: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
+def _entries(
+    value: object, name: str, enclosing: tuple[int, ...]
+) -> Iterator[tuple[str, np.ndarray]]:
     if value is None or id(value) in enclosing:
         return
     if eqx.is_array(value) or isinstance(value, bool | int | float | complex | str):
@@ -225,11 +249,14 @@ def _parts(value: object) -> tuple[str, Mapping[str, object]]:
     if isinstance(value, np.dtype | enum.Enum):
         return value.name, {}
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
-        # A function goes by its bare name, since its module and address change from program to program.
+        # A function goes by its bare name, since its module and address change from program to
+        # program.
         if hasattr(value, "__name__"):
             return str(getattr(value, "__name__", "")), {}
         attributes = getattr(value, "__dict__", {})
-        return type(value).__name__, {key: item for key, item in attributes.items() if not key.startswith("_")}
+        return type(value).__name__, {
+            key: item for key, item in attributes.items() if not key.startswith("_")
+        }
 
     own = type(value)
     fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
@@ -241,7 +268,9 @@ def _parts(value: object) -> tuple[str, Mapping[str, object]]:
     if listed is own:
         return kind, parts
     inherited = {field.name for field in dataclasses.fields(listed)}
-    return own.__name__, parts | {part: item for part, item in fields.items() if part not in inherited}
+    return own.__name__, parts | {
+        part: item for part, item in fields.items() if part not in inherited
+    }
 
 
 def _is_listed(kind: type) -> bool:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._arrays import select
-from .._compiled import precise
-from .._linalg import cholesky, identity_like, inverse, lower_inverse
+from .._backend import cholesky, inverse, lower_inverse, precise, select
+from ..core._linalg import identity_like
 
 Factor = Float[Array, "d d"]
 
@@ -15,7 +14,11 @@ MAX_DENSE = 8192  # One such float32 matrix takes 256 MB, and a step holds a few
 
 
 class Diagonal(NamedTuple):
-    """Lam = diag(weights)."""
+    """The metric Lam = diag(weights).
+
+    Attributes:
+        weights: Positive numbers, one per flattened parameter.
+    """
 
     weights: Float[Array, " d"]
 
@@ -31,7 +34,11 @@ class Diagonal(NamedTuple):
 
 
 class Factored(NamedTuple):
-    """Lam^-1 = VV' for a square V. Lam itself is never formed: in float32 it soon turns indefinite."""
+    """The metric Lam with Lam^-1 = VV'. Lam itself would soon turn indefinite in float32.
+
+    Attributes:
+        V: A square, invertible matrix.
+    """
 
     V: Factor
 
@@ -55,7 +62,9 @@ Metric = Diagonal | Factored
 
 
 def factor(matrix: Float[Array, "d d"]) -> Factored:
-    """The metric of a positive definite matrix, lifted a little if round-off has made it indefinite."""
+    """The metric of a positive definite matrix, lifted a little if round-off has made it
+    indefinite.
+    """
     failed = jnp.isnan(cholesky(matrix)[0][-1, -1])
     lift = jnp.where(failed, 1e-7 * len(matrix), 0).astype(matrix.dtype)
     return Factored(cholesky(matrix + lift * jnp.diag(jnp.diag(matrix)))[1].T)
@@ -70,26 +79,31 @@ def add_diagonal(V: Factor, diagonal: Float[Array, " d"], keep: Array | float = 
     return select(jnp.isfinite(changed).all(), changed, V)
 
 
-def add_rows(V: Factor, rows: Float[Array, "n d"]) -> tuple[Factor, Array, Array, Float[Array, "d n"]]:
-    """The factor of Lam + rows' rows, at O(n d^2).
+class Added(NamedTuple):
+    V: Factor  # Of Lam + rows' rows.
+    lower: Float[Array, "n n"]  # L = cholesky(I + rows Lam^-1 rows')
+    inverted: Float[Array, "n n"]  # L^-1
+    gains: Float[Array, "d n"]  # Lam^-1 rows' L^-T
 
-    Also returns L = cholesky(I + rows Lam^-1 rows'), its inverse, and the gains Lam^-1 rows' L^-T.
-    """
-    if len(rows) == 1:  # The same formulas in scalars, which vectorise across lanes where LAPACK does not.
+
+def add_rows(V: Factor, rows: Float[Array, "n d"]) -> Added:
+    """Add rows' rows to the metric, at O(n d^2)."""
+    if len(rows) == 1:  # The same in scalars, which vectorise across lanes where LAPACK does not.
         whitened = rows[0] @ V
         lower = jnp.sqrt(1 + whitened @ whitened).reshape(1, 1)
         gains = (V @ whitened)[:, None] / lower
-        return V - gains * (whitened[None] / (lower + 1)), lower, 1 / lower, gains
-    # No product has a transposed left side, for which XLA's CPU backend picks a far slower kernel.
+        return Added(V - gains * (whitened[None] / (lower + 1)), lower, 1 / lower, gains)
     whitened = rows @ V
-    gram = jnp.inner(whitened, whitened)
-    lower, inverted = cholesky(identity_like(gram) + gram)
-    gains = jnp.inner(V, inverted @ whitened)
-    return V - gains @ (lower_inverse(lower + identity_like(gram)) @ whitened), lower, inverted, gains
+    gram = whitened @ whitened.T
+    identity = identity_like(gram)
+    lower, inverted = cholesky(identity + gram)
+    gains = V @ (inverted @ whitened).T
+    return Added(V - gains @ (lower_inverse(lower + identity) @ whitened), lower, inverted, gains)
 
 
 def check_dense(size: int, name: str, advice: str) -> None:
     if size > MAX_DENSE:
         raise ValueError(
-            f"{name} needs a full matrix over {size:,} parameters, past the limit of {MAX_DENSE:,}: {advice}"
+            f"{name} needs a full matrix over {size:,} parameters, past the limit of "
+            f"{MAX_DENSE:,}: {advice}"
         )

@@ -1,65 +1,57 @@
 """Projection in a metric Lam = S'S = (V'V)^-1, by semismooth Newton steps on the normal map.
 
-Any x splits into a member p = clip(x) and a normal y = sigma (x - p). The pair solves the problem when the
-residual S (p - point) + V y vanishes, and the residual's length bounds the distance to the solution.
+Any x splits into a member p = clip(x) and a normal y = sigma (x - p). The pair solves the problem
+when the residual S (p - point) + V y vanishes, and the residual's length bounds the distance to the
+solution.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._arrays import divide, norm, select
-from .._compiled import precise
-from .._lanes import kept, only_where
-from .._linalg import identity_like, inverse, solve
-from .._primitives import WithDerivative
+from .._backend import Packed, WithDerivative, inverse, kept, pack, per_lane, precise, select, solve
+from ..core._arrays import divide, norm
+from ..core._linalg import Scalar, Vector, identity_like
+from ._convex_set import ConvexSet, Jacobian
 from ._metrics import Diagonal, Factor, Factored
 
-if TYPE_CHECKING:
-    from ._domain import Domain
-
-Vector = Float[Array, " d"]
-
-_FIRST_STEPS, _RESCUE_STEPS, _HALVINGS = 30, 60, 10
+_FIRST_STEPS = 30
+_RESCUE_STEPS = 60
+_HALVINGS = 10
 
 
 class ProjectionReport(NamedTuple):
-    """`certificate` bounds the distance to the exact projection, in the metric."""
+    """How a projection went.
+
+    Attributes:
+        converged: Whether it met its tolerance.
+        active: Whether the point was outside.
+        iterations: The number of Newton steps.
+        certificate: A bound on the distance to the exact projection, in the metric.
+        multiplier: metric @ (point - projection), flattened.
+    """
 
     converged: Bool[Array, ""]
     active: Bool[Array, ""]
     iterations: Int[Array, ""]
     certificate: Float[Array, ""]
-    multiplier: Vector  # metric @ (point - projection)
+    multiplier: Vector
 
     @staticmethod
-    def exact(point: Array, projection: Array, metric: Diagonal | None = None) -> "ProjectionReport":
+    def exact(
+        point: Array, projection: Array, metric: Diagonal | None = None
+    ) -> "ProjectionReport":
         """The report of a projection in closed form."""
         moved = (point - projection).ravel()
         multiplier = moved if metric is None else metric.weights * moved
         certificate = jnp.zeros((), point.dtype)
-        return ProjectionReport(jnp.bool_(True), (abs(moved) > 0).any(), jnp.int32(0), certificate, multiplier)
-
-
-class Jacobian(NamedTuple):
-    """The symmetric matrix blockdiag(blocks) - normal normal'."""
-
-    blocks: Float[Array, "count k k"]
-    normal: Vector
-
-    @staticmethod
-    def diagonal(entries: Vector) -> "Jacobian":
-        return Jacobian(entries[:, None, None], jnp.zeros_like(entries))
-
-    @precise
-    def times(self, array: Float[Array, "d *columns"]) -> Float[Array, "d *columns"]:
-        columns = array.reshape(len(array), -1)
-        product = (self.blocks @ columns.reshape(*self.blocks.shape[:2], -1)).reshape(columns.shape)
-        return (product - jnp.outer(self.normal, self.normal @ columns)).reshape(array.shape)
+        return ProjectionReport(
+            jnp.bool_(True), (abs(moved) > 0).any(), jnp.int32(0), certificate, multiplier
+        )
 
 
 class _Iterate(NamedTuple):
@@ -73,7 +65,7 @@ class _Trial(NamedTuple):
     iterate: _Iterate
     sigma: Float[Array, ""]
     residual: Vector
-    clipped: Any
+    clipped: PyTree
 
 
 def _balance(scale: Array, p: Vector, y: Vector) -> Float[Array, ""]:
@@ -88,47 +80,73 @@ def _newton_matrix(St: Factor, Vt: Factor, sigma: Array, jacobian: Jacobian) -> 
     return (jacobian.times(St - sigma * Vt) + sigma * Vt).T
 
 
+class _Progress(NamedTuple):
+    current: _Trial
+    best: _Iterate
+    steps: Int[Array, ""]
+
+
 def _newton(
-    domain: "Domain", S: Factor, V: Factor, point: Array, p: Vector, y: Vector, tolerance: Array, first: Array
-) -> tuple[_Iterate, Int[Array, ""]]:
-    """The best iterate on the way from (p, y), and the number of steps. The `first` attempt is the bolder."""
-    limit, boldness = jnp.where(first, _FIRST_STEPS, _RESCUE_STEPS), jnp.where(first, 3, 1).astype(S.dtype)
-    target, scale, St, Vt = point.ravel(), norm(S) / norm(V), S.T, V.T
+    domain: ConvexSet,
+    S: Factor,
+    V: Factor,
+    point: Array,
+    p: Vector,
+    y: Vector,
+    tolerance: Scalar,
+    first: Bool[Array, ""],
+) -> _Progress:
+    """Newton steps from the member p and the normal y. The `first` attempt is the bolder."""
+    most_steps = jnp.where(first, _FIRST_STEPS, _RESCUE_STEPS)
+    boldness = jnp.where(first, 3, 1).astype(S.dtype)
+    target = point.ravel()
+    scale = norm(S) / norm(V)
+    St = S.T
+    Vt = V.T
     round_off = 4 * jnp.finfo(S.dtype).eps * norm(S) / len(S) ** 0.5
 
-    def evaluate(x: Vector, sigma: Array) -> _Trial:
-        p, clipped = domain.clip(x.reshape(point.shape))
-        p = p.ravel()
-        y, distance = sigma * (x - p), (p - target) @ St
+    def evaluate(x: Vector, sigma: Scalar) -> _Trial:
+        member, clipped = domain.clip(x.reshape(point.shape))
+        p = member.ravel()
+        y = sigma * (x - p)
+        distance = (p - target) @ St
         residual = distance + y @ Vt
-        lengths = norm(jnp.stack([residual, distance, x]), axis=1)
-        goal = jnp.maximum(tolerance * lengths[1], round_off * lengths[2])
-        return _Trial(_Iterate(p, y, lengths[0], lengths[0] <= goal), sigma, residual, clipped)
+        error, moved, size = norm(jnp.stack([residual, distance, x]), axis=1)
+        goal = jnp.maximum(tolerance * moved, round_off * size)
+        return _Trial(_Iterate(p, y, error, error <= goal), sigma, residual, clipped)
 
-    def step(state: tuple[_Trial, _Iterate, Array]) -> tuple[_Trial, _Iterate, Array]:
-        current, best, count = state
+    def step(progress: _Progress) -> _Progress:
+        current = progress.current
         p, y, error, _ = current.iterate
         jacobian = domain.jacobian(current.clipped)
-        dx = -solve(_newton_matrix(St, Vt, current.sigma, jacobian), current.residual[:, None])[:, 0]
-        dp, sigma = jacobian.times(dx), boldness * _balance(scale, p, y)
-        start, direction = p + y / sigma, dp + current.sigma / sigma * (dx - dp)
+        matrix = _newton_matrix(St, Vt, current.sigma, jacobian)
+        dx = -solve(matrix, current.residual[:, None])[:, 0]
+        dp = jacobian.times(dx)
+        # The same pair and the same step, under a new sigma.
+        sigma = boldness * _balance(scale, p, y)
+        start = p + y / sigma
+        direction = dp + current.sigma / sigma * (dx - dp)
 
-        def rejected(search: tuple[Array, _Trial]) -> Array:
+        def rejected(search: tuple[Scalar, _Trial]) -> Bool[Array, ""]:
             length, trial = search
             return (length > 2.0**-_HALVINGS) & (trial.iterate.error > (1 - 1e-4 * length) * error)
 
-        # The last trial is taken even if it is worse: that is how kinks are crossed.
-        halve = lambda search: (search[0] / 2, evaluate(start + search[0] / 2 * direction, sigma))
-        trial = lax.while_loop(rejected, halve, (jnp.full((), 2, S.dtype), current))[1]
-        better = trial.iterate.converged | (trial.iterate.error < best.error)
-        return trial, select(better, trial.iterate, best), count + 1
+        def halve(search: tuple[Scalar, _Trial]) -> tuple[Scalar, _Trial]:
+            length = search[0] / 2
+            return length, evaluate(start + length * direction, sigma)
 
-    def unfinished(state: tuple[_Trial, _Iterate, Array]) -> Array:
-        return (state[2] < limit) & ~state[1].converged & jnp.isfinite(state[0].iterate.error)
+        # The last trial is taken even if it is worse: that is how kinks are crossed.
+        _, trial = lax.while_loop(rejected, halve, (jnp.full((), 2, S.dtype), current))
+        better = trial.iterate.converged | (trial.iterate.error < progress.best.error)
+        return _Progress(trial, select(better, trial.iterate, progress.best), progress.steps + 1)
+
+    def unfinished(progress: _Progress) -> Bool[Array, ""]:
+        hopeful = (progress.steps < most_steps) & jnp.isfinite(progress.current.iterate.error)
+        return hopeful & ~progress.best.converged
 
     sigma = boldness * _balance(scale, p, y)
     origin = evaluate(p + y / sigma, sigma)
-    return lax.while_loop(unfinished, step, (origin, origin.iterate, jnp.int32(0)))[1:]
+    return lax.while_loop(unfinished, step, _Progress(origin, origin.iterate, jnp.int32(0)))
 
 
 class _Attempt(NamedTuple):
@@ -143,9 +161,16 @@ class _Attempt(NamedTuple):
     finished: Bool[Array, ""]
 
 
-def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tuple[Array, ProjectionReport]:
-    """Newton steps on the problem itself; failing that, on a sequence of ever less regularised ones."""
-    S, V, dtype, target = metric.root(), metric.V.T, point.dtype, point.ravel()
+def _solve(
+    domain: ConvexSet, metric: Factored, point: Array, hint: Vector
+) -> tuple[Array, ProjectionReport]:
+    """Newton steps on the problem itself; failing that, on a sequence of ever less regularised
+    ones.
+    """
+    S = metric.root()
+    V = metric.V.T
+    dtype = point.dtype
+    target = point.ravel()
     tolerance = jnp.asarray(1e-9 if dtype == jnp.float64 else 1e-4, dtype)
 
     def regularised(ridge: Array) -> tuple[Factor, Factor]:
@@ -153,10 +178,13 @@ def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tu
         return upper, inverse(upper).T
 
     def attempt(last: _Attempt) -> _Attempt:
-        first, exact = last.number == 0, last.ridge == 0
+        first = last.number == 0
+        exact = last.ridge == 0
         S_now, V_now = lax.cond(exact, lambda _: (S, V), regularised, last.ridge)
-        found, steps = _newton(domain, S_now, V_now, point, last.p, last.y, jnp.where(exact, tolerance, 1e-2), first)
-        best = select(first | (exact & (found.converged | (found.error < last.best.error))), found, last.best)
+        goal = jnp.where(exact, tolerance, 1e-2)
+        _, found, steps = _newton(domain, S_now, V_now, point, last.p, last.y, goal, first)
+        improved = exact & (found.converged | (found.error < last.best.error))
+        best = select(first | improved, found, last.best)
         ridge = jnp.where(first, jnp.sum(S * S) / 100, last.ridge / 10)
         ridge = jnp.where(ridge * jnp.sum(V * V) > 1, ridge, 0)
         p, y = select(first, (target, jnp.zeros_like(target)), (found.p, found.y))
@@ -171,27 +199,43 @@ def _solve(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tu
     # Far enough outside, round-off in x swamps the set itself.
     x = p + y / _balance(norm(S) / norm(V), p, y)
     swamped = jnp.finfo(dtype).eps * norm(x) > 1e-2 * domain.diameter(point.shape).astype(dtype)
-    return p.reshape(point.shape), ProjectionReport(converged & ~swamped, jnp.bool_(True), end.steps, error, y)
+    return p.reshape(point.shape), ProjectionReport(
+        converged & ~swamped, jnp.bool_(True), end.steps, error, y
+    )
+
+
+@precise
+def _solve_if_outside(
+    packed: Packed[ConvexSet], metric: Factored, point: Array, hint: Vector
+) -> tuple[Array, ProjectionReport]:
+    domain = packed.unpack()
+    outside = (domain.clip(point)[0] != point).any() & jnp.isfinite(point).all()
+    inside = point, ProjectionReport.exact(point, point)
+    return lax.cond(outside, lambda: _solve(domain, metric, point, hint), lambda: inside)
 
 
 @WithDerivative
-def project_weighted(domain: "Domain", metric: Factored, point: Array, hint: Vector) -> tuple[Array, ProjectionReport]:
-    outside = (domain.clip(point)[0] != point).any() & jnp.isfinite(point).all()
-    inside = point, ProjectionReport.exact(point, point)
-    return only_where(outside, _solve, inside, domain, metric, point, jnp.where(outside, hint, 0))
+def project_weighted(
+    domain: ConvexSet, metric: Factored, point: Array, hint: Vector
+) -> tuple[Array, ProjectionReport]:
+    return per_lane(_solve_if_outside)(pack(domain), metric, point, hint)
 
 
 @project_weighted.defjvp
-def _implicit_rule(primals: Any, tangents: Any) -> Any:
+def _implicit_rule(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     """Differentiate the optimality condition p - point + V'V y = 0, not the iterations."""
     domain, metric, point, _ = primals
     d_domain, d_metric, d_point, _ = tangents
     projection, report = kept(project_weighted(*primals))
-    S, V, dV = metric.root(), metric.V.T, d_metric.V.T
-    p, y = projection.ravel(), report.multiplier
+    S = metric.root()
+    V = metric.V.T
+    dV = d_metric.V.T
+    p = projection.ravel()
+    y = report.multiplier
     sigma = lax.stop_gradient(_balance(norm(S) / norm(V), p, y))
     clipped = domain.clip((p + y / sigma).reshape(point.shape))[1]
-    jacobian, drift = domain.jacobian(clipped), domain.drift(clipped, d_domain)
+    jacobian = domain.jacobian(clipped)
+    drift = domain.drift(clipped, d_domain)
     forcing = S @ (d_point.ravel() - (V @ y) @ dV) - dV @ y - (S - sigma * V) @ drift
     dx = inverse(_newton_matrix(S.T, V.T, sigma, jacobian)) @ forcing
     dp = jnp.where(report.active, jacobian.times(dx) + drift, d_point.ravel())

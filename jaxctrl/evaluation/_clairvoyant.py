@@ -1,22 +1,22 @@
 """The best input sequence for a quadratic cost, given the whole disturbance in advance."""
 
-import math
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from .._arrays import as_count, as_key, expect
-from .._compiled import compiled
-from .._controller import CompiledController
-from .._costs import Quadratic, Schedule, VaryingQuadratic
-from .._linalg import identity_like, inverse, symmetric
-from .._primitives import in_float64
-from .._signals import PAGE
-from .._stages import dense
-from .._status import StepInfo
+from .._backend import compiled, in_float64, inverse
+from ..core._arrays import Values, as_count, as_key, expect
+from ..core._controller import Controller, Signature, compiled_act, compiled_update
+from ..core._cost import Cost, Schedule
+from ..core._costs import is_quadratic
+from ..core._linalg import identity_like, symmetric
+from ..core._stages import dense
+from ..core._status import StepInfo
 from ..systems._design import check_design, lqg
 from ..systems._linear_controller import LinearController, LinearState
 from ..systems._plant import is_linear
@@ -31,8 +31,9 @@ class ClairvoyantState(NamedTuple):
     tracker: LinearState
 
 
-class Clairvoyant(CompiledController):
-    """Plays the optimal inputs for the noise of the key given to `init`. Build one with `clairvoyant`.
+class Clairvoyant(Controller[ClairvoyantState]):
+    """Plays the optimal inputs for the noise of the run's `key`, or else of the one given to
+    `init`.
 
     `tracker` acts on departures from the plan, so that round-off cannot grow on an unstable plant.
     """
@@ -40,44 +41,79 @@ class Clairvoyant(CompiledController):
     task: Task
     tracker: LinearController
     steps: int = eqx.field(static=True)
+    key: Array | None = None
 
     @property
-    def signature(self) -> tuple[int, int, Any]:
+    def signature(self) -> Signature:
         return self.tracker.signature
 
     def check(self, dy: int, du: int, steps: int) -> None:
         super().check(dy, du, steps)
         if steps > self.steps:
-            raise ValueError(f"steps is {steps}, but the clairvoyant controller planned for {self.steps}")
+            raise ValueError(
+                f"steps is {steps}, but the clairvoyant controller planned for {self.steps}"
+            )
 
-    def init(self, key: Array | None = None) -> ClairvoyantState:
-        key = as_key(0 if key is None else key)
-        plan = in_float64(_plan, self.task.plant.dtype, self.task.for_float64(), key, self.steps)
+    def init(self, key: PRNGKeyArray | None = None) -> ClairvoyantState:
+        key = key if self.key is None else self.key
+        arguments = self.task.for_float64(), as_key(0 if key is None else key), self.steps
+        plan = in_float64(_plan, self.task.plant.dtype, *arguments)
         return ClairvoyantState(plan, jnp.int32(0), self.tracker.init())
 
-    def resumed(self, state: Any, key: Array) -> Any:
-        return state._replace(plan=self.init(key).plan) if isinstance(state, ClairvoyantState) else state
+    def resumed(self, state: PyTree) -> PyTree:
+        if not isinstance(state, ClairvoyantState):
+            return state
+        return state._replace(plan=self.init().plan)
 
-    def _act(self, state: ClairvoyantState, y: Array) -> tuple[Array, dict[str, Any]]:
-        planned = state.plan[state.t]
-        u, changes = self.tracker._act(state.tracker, y - planned[: len(y)])
-        return planned[len(y) :] + u, {"tracker": state.tracker._replace(**changes)}
+    @compiled_act
+    def act(
+        self, state: ClairvoyantState, y: Values
+    ) -> tuple[Float[Array, " du"], ClairvoyantState]:
+        planned_y, planned_u = jnp.split(state.plan[state.t], [len(y)])
+        correction, tracker = self.tracker.act(state.tracker, y - planned_y)
+        return planned_u + correction, state._replace(tracker=tracker)
 
-    def _update(self, state: ClairvoyantState, u: Array, cost: Schedule) -> tuple[ClairvoyantState, StepInfo]:
-        tracker, info = self.tracker._update(state.tracker, u - state.plan[state.t, -len(u) :], cost)
-        return ClairvoyantState(state.plan, state.t + 1, tracker), info.ending_at(self.steps, state.t)
+    @compiled_update
+    def update(
+        self, state: ClairvoyantState, u_applied: Values, cost: Cost | Schedule
+    ) -> tuple[ClairvoyantState, StepInfo]:
+        correction = u_applied - state.plan[state.t, -len(u_applied) :]
+        tracker, info = self.tracker.update(state.tracker, correction, cost)
+        after = ClairvoyantState(state.plan, state.t + 1, tracker)
+        return after, info.ending_at(self.steps, state.t)
+
+
+def foreseeing(controller: Controller[Any], key: PRNGKeyArray) -> Controller[Any]:
+    """With the run's key in any clairvoyant controller inside. No other may know the noise."""
+    is_clairvoyant = lambda node: isinstance(node, Clairvoyant)
+    tell = lambda node: dataclasses.replace(node, key=key) if is_clairvoyant(node) else node
+    return jax.tree.map(tell, controller, is_leaf=is_clairvoyant)
 
 
 def clairvoyant(task: Task, *, steps: int) -> Clairvoyant:
-    """The controller that knows the task's disturbances in advance. No controller costs less over `steps`."""
+    """Build the controller that knows the task's disturbances in advance.
+
+    Args:
+        task: A linear plant and a quadratic cost, with no input limits and no adversary.
+        steps: The length of the run.
+
+    Returns:
+        A controller than which none costs less over those steps.
+    """
     expect(task, Task, "task", "a Task")
     plant = task.plant
     check_design(plant, task.cost)
     if not is_linear(plant):
-        raise ValueError("the task's plant must be linear, but its class overrides advance or observe")
-    expect(task.cost, Quadratic | VaryingQuadratic, "the task's cost", "quadratic")
+        raise ValueError(
+            "the task's plant must be linear, but its class overrides advance or observe"
+        )
+    if not is_quadratic(task.cost):
+        raise ValueError(f"the task's cost must be quadratic, but is a {type(task.cost).__name__}")
     if task.is_adaptive or task.input_limits is not None:
-        raise ValueError("task must have no input limits and no Adversary: give a run's w and e as Replay signals")
+        raise ValueError(
+            "task must have no input limits and no Adversary: give a run's w and e as Replay "
+            "signals"
+        )
     steps = as_count(steps, "steps", most=_MAX_ENTRIES // ((plant.dx + 1) * (plant.du + 2)))
     task.check(steps)
     return Clairvoyant(task, lqg(plant, task.cost), steps)
@@ -86,29 +122,40 @@ def clairvoyant(task: Task, *, steps: int) -> Clairvoyant:
 @compiled
 def _plan(task: Task, key: Array, steps: int) -> Float[Array, "steps p"]:
     plant = task.plant
-    A, B, C, dy = plant.A, plant.B, plant.C, plant.dy
-    cost = task.cost.schedule(dy, plant.du, plant.dtype)
-    drawn = task.draw(key, jnp.int32(0), math.ceil(steps / PAGE), task.rested_levels())[:3]
-    times, w, e = (values.reshape(-1, *values.shape[2:])[:steps] for values in drawn)
+    A = plant.A
+    B = plant.B
+    C = plant.C
+    dy = plant.dy
+    cost = task.schedule()
+    times, w, e = task.draw_from_start(key, steps)
 
-    def backward(value: tuple[Array, Array], inputs: Any) -> Any:
+    def backward(value: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[PyTree, PyTree]:
         """The cost to go is x'Px + 2 slope'x."""
-        (P, slope), (t, w, e) = value, inputs
+        P, slope = value
+        t, w, e = inputs
         stage: Any = cost.at(t)
-        Q, R = dense(stage.weight)[:dy, :dy], dense(stage.weight)[dy:, dy:]
-        curvature, pull = R + B.T @ P @ B, P @ w + slope
+        Q = dense(stage.weight)[:dy, :dy]
+        R = dense(stage.weight)[dy:, dy:]
+        curvature = R + B.T @ P @ B
+        pull = P @ w + slope
         # A free input that no longer reaches any cost would make this singular.
         lift = jnp.finfo(A.dtype).eps * jnp.trace(curvature)
         solve = inverse(curvature + jnp.where(lift > 0, lift, 1) * identity_like(R)) @ B.T
-        gain, offset = -solve @ P @ A, -solve @ pull
+        gain = -solve @ P @ A
+        offset = -solve @ pull
         loop = A + B @ gain
         earlier = C.T @ Q @ C + gain.T @ R @ gain + loop.T @ P @ loop
-        return (symmetric(earlier), C.T @ Q @ (e - stage.target[:dy]) + loop.T @ pull), (gain, offset)
+        return (symmetric(earlier), C.T @ Q @ (e - stage.target[:dy]) + loop.T @ pull), (
+            gain,
+            offset,
+        )
 
-    def forward(x: Array, inputs: Any) -> tuple[Array, Array]:
+    def forward(x: Array, inputs: PyTree) -> tuple[Array, Array]:
         (gain, offset), w, e = inputs
         u = gain @ x + offset
         return plant.advance(x, u) + w, jnp.concatenate([C @ x + e, u])
 
-    policy = lax.scan(backward, (jnp.zeros_like(A), jnp.zeros_like(plant.x0)), (times, w, e), reverse=True)[1]
+    policy = lax.scan(
+        backward, (jnp.zeros_like(A), jnp.zeros_like(plant.x0)), (times, w, e), reverse=True
+    )[1]
     return lax.scan(forward, plant.x0, (policy, w, e))[1]

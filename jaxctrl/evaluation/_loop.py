@@ -1,4 +1,8 @@
-"""The quick form of the plain loop: chapters of pages, each page taken in one leap where that is exact."""
+"""The quick form of the plain loop.
+
+A run is cut into chunks, whose noise is drawn and whose faults are judged together. A chunk is cut
+into blocks, each taken at once where that is exact, and otherwise step by step.
+"""
 
 import functools
 import math
@@ -6,56 +10,81 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from .._arrays import cast, select
-from .._compiled import compiled
-from .._controller import Controller
-from .._lanes import any_lane, rarely, rematerialised
-from .._primitives import in_float64
-from .._signals import PAGE
-from .._status import Fault, Status, StepInfo, fault_if
+from .._backend import (
+    BLOCK,
+    any_lane,
+    cast,
+    compiled,
+    detached,
+    entry,
+    in_float64,
+    rarely,
+    rematerialised,
+    select,
+)
+from ..core._controller import Controller
+from ..core._linalg import Scalar
+from ..core._signal import DRAW_LENGTH
+from ..core._status import Fault, Status, StepInfo, fault_if
 from ..systems._plant import is_linear
 from ..systems._rounding import unrounded
 from ._audit import TOLERANCE, Audit
-from ._plain_loop import Loop, initial_loop, step
+from ._blocks import Block, block_taker
+from ._plain_loop import Loop, Record, initial_loop, step
 from ._plan import Choice, Plan, Route, linear_part
 from ._records import LoopState, Outcome, Signals, Steps
 from ._review import Review
-from ._task import Task, scan_pages
+from ._task import Task
 from ._thinning import Entries, Thinning
 
 SIGNALS = ("cost", "y", "u", "w", "e", "projected")
 SUMMED = ("cost", "projected")
 
-_CHAPTER = 16  # Pages whose noise is drawn together.
-_KEPT_NUMBERS = 25_000_000
+_CHUNK = 512  # The most steps in a chunk.
+_KEPT_NUMBERS = 25_000_000  # What reverse mode may store before it checkpoints chunks too.
 
 
-def rested(task: Task, controller: Controller, key: Array) -> LoopState:
-    plant, loop = task.plant, initial_loop(task, controller, key)
-    scale = abs(plant.observe(plant.x0)).max()
+def whole_blocks(steps: float) -> int:
+    """The steps, rounded up to whole blocks and whole draws of noise."""
+    unit = math.lcm(BLOCK, DRAW_LENGTH)
+    return unit * math.ceil(steps / unit)
+
+
+def equal_parts(steps: int, longest: int) -> int:
+    """The length of the fewest equal parts, of whole blocks, that cover these steps."""
+    return whole_blocks(steps / math.ceil(steps / longest))
+
+
+def initial_state(task: Task, controller: Controller[Any], key: PRNGKeyArray) -> LoopState:
+    plant = task.plant
+    loop = initial_loop(task, controller, key)
+    scale = abs(jnp.asarray(plant.at(jnp.int32(0)).observe(loop.x), plant.dtype)).max()
     audit = None
     if is_linear(plant) and plant.dtype == jnp.float32:
         audit = Audit.initial(plant.dx + len(linear_part(plant, controller).A))
-    return LoopState(jnp.int32(0), key, *loop, task.rested_levels(), scale, 0 * scale, Status.fine(), audit)
+    levels = task.initial_levels()
+    return LoopState(jnp.int32(0), key, *loop, levels, scale, 0 * scale, Status.fine(), audit)
 
 
 def advance(
-    task: Task, controller: Controller, state: LoopState, stop: Int[Array, ""], plan: Plan
+    task: Task, controller: Controller[Any], state: LoopState, stop: Int[Array, ""], plan: Plan
 ) -> tuple[LoopState, Signals]:
     """Run `plan.steps` steps, or until the time `stop` if that comes first.
 
-    Each saved signal has an entry per `plan.every` steps: their sum if it is in SUMMED, else their last value.
+    Each saved signal has an entry per `plan.every` steps: their sum if it is in SUMMED, and
+    otherwise their last value.
     """
     after, saved = _advance(task, controller, state, stop, plan)
     if not plan.route.rehearsed:
         return after, saved
 
-    # The audit takes the extra inputs as given, and so misses a learner that feeds on an observer's round-off.
+    # The audit takes the extra inputs as given, so it misses a learner that feeds on round-off.
     def differs() -> Bool[Array, ""]:
-        arguments = lax.stop_gradient((task.for_float64(), controller, state, stop))
+        arguments = detached((task.for_float64(), controller, state, stop))
         exact = in_float64(_rehearsed_cost, jnp.float32, *arguments, plan.steps)
         return abs(after.spent - exact) > TOLERANCE * abs(exact)
 
@@ -66,128 +95,153 @@ def advance(
 
 
 @compiled
-def _rehearsed_cost(task: Task, controller: Any, state: LoopState, stop: Array, steps: int) -> Float[Array, ""]:
+def _rehearsed_cost(
+    task: Task, controller: Controller[Any], state: LoopState, stop: Array, steps: int
+) -> Scalar:
     task, controller = unrounded((task, controller))
-    return _advance(task, controller, state._replace(audit=None), stop, Plan(steps, Route(), every=steps))[0].spent
+    plan = Plan(steps, Route(), every=steps)
+    return _advance(task, controller, state._replace(audit=None), stop, plan)[0].spent
 
 
 def _advance(
-    task: Task, controller: Controller, state: LoopState, stop: Int[Array, ""], plan: Plan
+    task: Task, controller: Controller[Any], state: LoopState, stop: Int[Array, ""], plan: Plan
 ) -> tuple[LoopState, Signals]:
-    pages = math.ceil(plan.steps / PAGE)
-    chapters = math.ceil(pages / _CHAPTER)
-    length = PAGE * math.ceil(pages / chapters)
-    run = _Run(task, cast(controller, task.plant.dtype), plan.route, stop)
-    stop = jnp.minimum(stop, state.t + plan.steps)  # Whole chapters may hold more steps than the plan.
+    length = equal_parts(plan.steps, _CHUNK)
+    offsets = length * jnp.arange(math.ceil(plan.steps / length), dtype=jnp.int32)
+    run = _Run(task, cast(controller, task.plant.dtype), plan, stop)
     start = state.t
+    last = jnp.minimum(stop, start + plan.steps)  # Whole chunks may hold more steps than the plan.
 
-    def chapter(state: LoopState, done: Int[Array, ""]) -> tuple[LoopState, Signals]:
+    def chunk(state: LoopState, done: Int[Array, ""]) -> tuple[LoopState, Signals]:
         begin = start + done
-        state, signals = run.chapter(state, begin, jnp.minimum(begin + length, stop), length, plan.aligned)
+        state, signals = run.chunk(state, begin, jnp.minimum(begin + length, last), length)
         return state, {name: signals[name] for name in plan.save}
 
-    # A second checkpoint costs reverse mode one more pass, so it is only for runs whose pages would fill memory.
-    kept_per_page = sum(leaf.size for leaf in jax.tree.leaves(state)) + 4 * PAGE * (task.plant.dx + len(state.v))
-    roomy = chapters <= 16 or pages * kept_per_page <= _KEPT_NUMBERS
-    checkpointed = chapter if roomy else jax.checkpoint(chapter)
-    offsets = length * jnp.arange(chapters, dtype=jnp.int32)
+    # A second checkpoint costs reverse mode one more pass, so it is only for the longest runs.
+    state_size = sum(leaf.size for leaf in jax.tree.leaves(state))
+    kept = plan.steps * (state_size / BLOCK + 4 * (task.plant.dx + len(state.v)))
+    take = jax.checkpoint(chunk) if len(offsets) > 16 and kept > _KEPT_NUMBERS else chunk
     if plan.every == 1:
-        state, saved = lax.scan(checkpointed, state, offsets)
-        return state, {name: values.reshape(-1, *values.shape[2:])[: plan.steps] for name, values in saved.items()}
+        state, saved = lax.scan(take, state, offsets)
+        return state, jax.tree.map(lambda values: _joined(values)[: plan.steps], saved)
 
     thinning = Thinning(plan.steps, length, plan.every)
 
-    def thinned(carry: tuple[LoopState, dict[str, Entries]], done: Int[Array, ""]) -> tuple[Any, None]:
+    def thinned(carry: tuple[LoopState, dict[str, Entries]], done: Array) -> tuple[PyTree, None]:
         before, entries = carry
-        after, signals = checkpointed(before, done)
+        after, signals = take(before, done)
         taken = after.t - before.t
-        return (after, {name: thinning.add(entries[name], signals[name], done, taken) for name in signals}), None
+        entries = {
+            name: thinning.add(entries[name], signals[name], done, taken) for name in signals
+        }
+        return (after, entries), None
 
     blank = {name: thinning.blank(*entry_type(task, name), name in SUMMED) for name in plan.save}
     (state, entries), _ = lax.scan(thinned, (state, blank), offsets)
     return state, {name: thinning.result(entries[name]) for name in plan.save}
 
 
-def entry_type(task: Task, name: str) -> tuple[tuple[int, ...], jnp.dtype]:
+def entry_type(task: Task, name: str) -> tuple[tuple[int, ...], np.dtype]:
     """The shape and dtype of one step of a signal."""
     plant = task.plant
     shapes = dict(y=(plant.dy,), u=(plant.du,), w=(plant.dx,), e=(plant.dy,))
-    return shapes.get(name, ()), jnp.dtype(jnp.int32) if name == "projected" else plant.dtype
+    return shapes.get(name, ()), np.dtype(np.int32) if name == "projected" else plant.dtype
+
+
+def in_blocks(values: Array) -> Array:
+    return values.reshape(len(values) // BLOCK, BLOCK, *values.shape[1:])
+
+
+def _joined(parts: Array) -> Array:
+    return parts.reshape(-1, *parts.shape[2:])
 
 
 class _Run:
     """A controller on a task, while it is being traced."""
 
-    def __init__(self, task: Task, controller: Controller, route: Route, stop: Int[Array, ""]) -> None:
-        plant = task.plant
+    def __init__(
+        self, task: Task, controller: Controller[Any], plan: Plan, stop: Int[Array, ""]
+    ) -> None:
         self.task = task
         self.controller = controller
-        self.route = route
-        self.cost = task.cost.schedule(plant.dy, plant.du, plant.dtype)
-        self.leap = None if route.leaps is False else controller.shortcut(plant)
-        self.review = Review(task, controller, self.cost, route, stop)
+        self.route = plan.route
+        self.aligned = plan.aligned
+        self.cost = task.schedule()
+        self.review = Review(task, controller, self.cost, plan.route, stop)
+        self.take_block = None
+        if plan.route.blocked is not False:
+            self.take_block = block_taker(task.plant, controller, self.cost)
 
-    def chapter(
-        self, state: LoopState, begin: Int[Array, ""], end: Int[Array, ""], length: int, aligned: bool
+    def chunk(
+        self, state: LoopState, begin: Int[Array, ""], end: Int[Array, ""], length: int
     ) -> tuple[LoopState, Signals]:
         """The steps from `begin` to `end`, and signals for `length` steps from `begin`."""
-        pages = length // PAGE + (not aligned)
-        times, w, e, levels = self.task.draw(state.key, begin // PAGE, pages, state.levels)
-        steps = Steps(times, w, e, (times >= begin) & (times < end))
-        loop = Loop(state.x, state.controller, state.v)
-        first_page = Steps(*(leaf[0] for leaf in steps))
-        page = functools.partial(self.page, self.route.leaps & self.review.allows_leaps(state, first_page))
-        # The checkpoint keeps one state per page for reverse mode, in place of every step's intermediates.
-        (loop, _), outcome = scan_pages(rematerialised(page), (loop, state.status.ok), steps)
-        steps, outcome = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (steps, outcome))
+        first_draw = begin // DRAW_LENGTH
+        drawn_length = length if self.aligned else whole_blocks(length + DRAW_LENGTH)
+        drawn = self.task.draw(state.key, DRAW_LENGTH * first_draw, drawn_length, state.levels)
+        steps = Steps(drawn.times, drawn.w, drawn.e, (drawn.times >= begin) & (drawn.times < end))
+
+        allowed = self.route.blocked & self.review.allows_blocks(state, steps)
+        # Reverse mode then keeps one state a block, in place of every step's intermediates.
+        block = rematerialised(functools.partial(self.block, allowed))
+        start = Loop(state.x, state.controller, state.v), state.status.ok
+        (loop, _), outcome = lax.scan(block, start, jax.tree.map(in_blocks, steps))
+        outcome = jax.tree.map(_joined, outcome)
         if outcome.met is not None:
             steps = steps._replace(w=outcome.met[0], e=outcome.met[1])
 
         state, signals = self.review.finish(state, loop, steps, outcome)
-        finished_pages = jnp.maximum(end, begin) // PAGE - begin // PAGE
-        reached = jax.tree.map(lambda level: level[finished_pages - 1], levels)
-        state = state._replace(t=jnp.maximum(end, state.t), levels=select(finished_pages > 0, reached, state.levels))
-        if not aligned:
-            signals = {name: lax.dynamic_slice_in_dim(values, begin % PAGE, length) for name, values in signals.items()}
-        return state, signals
+        finished_draws = jnp.maximum(end, begin) // DRAW_LENGTH - first_draw
+        levels = select(finished_draws > 0, entry(drawn.levels, finished_draws - 1), state.levels)
+        if not self.aligned:
+            own_part = lambda values: lax.dynamic_slice_in_dim(values, begin % DRAW_LENGTH, length)
+            signals = jax.tree.map(own_part, signals)
+        return state._replace(t=jnp.maximum(end, state.t), levels=levels), signals
 
-    def page(
-        self, leaps: Choice, carry: tuple[Loop, Array], inputs: tuple[Array, ...]
+    def block(
+        self, allowed: Choice, carry: tuple[Loop, Array], steps: Steps
     ) -> tuple[tuple[Loop, Array], Outcome]:
-        """A leap is tried first. If it does not count in some lane that is still alive, all take the steps."""
+        """It is tried at once. If that does not count in some live lane, all take the steps."""
         loop, alive = carry
-        steps = Steps(*inputs)
 
         def stepwise() -> tuple[Loop, Outcome]:
             return lax.scan(self.step_if_active, loop, steps)
 
-        if self.leap is None:
+        if self.take_block is None:
             after, outcome = stepwise()
             return (after, alive), outcome
 
-        leap = self.leap(loop.controller, loop.x, steps.w, steps.e, steps.times, self.cost)
-        # Within a page, a value that overflows would spread to earlier steps and hide when it happened.
-        counts = leap.exact & leaps & jnp.isfinite(leap.v).all()
-        if self.task.input_limits is not None:
-            u = leap.v[:, self.task.plant.dy :]
-            counts &= (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
-        leapt = Outcome(leap.v, leap.info, None, None if self.route.audited is False else leap.extra)
+        block = self.take_block(loop, steps)
+        # Within a block, an overflow would spread to earlier steps and hide when it happened.
+        counts = block.exact & allowed & jnp.isfinite(block.v).all() & self.within_limits(block)
+        extra = None if self.route.audited is False else block.extra
+        at_once = Outcome(block.v, block.info, None, extra)
 
         needs_steps = any_lane(~steps.active.all() | (alive & ~counts))
-        way = jnp.where(any_lane(steps.active.any()), needs_steps.astype(jnp.int32), 2)
-        ways = lambda: (Loop(leap.x, leap.state, leap.v[-1]), leapt), rematerialised(stepwise), lambda: (loop, leapt)
+        past_the_end = ~any_lane(steps.active.any())
+        way = jnp.where(past_the_end, 2, needs_steps.astype(jnp.int32))
+        ways = lambda: (block.loop, at_once), rematerialised(stepwise), lambda: (loop, at_once)
         after, outcome = lax.switch(way, ways)
         return (after, alive & jnp.isfinite(after.v).all()), outcome
 
+    def within_limits(self, block: Block) -> Choice:
+        if self.task.input_limits is None:
+            return True
+        u = block.v[:, self.task.plant.dy :]
+        return (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
+
     def step_if_active(self, loop: Loop, inputs: Steps) -> tuple[Loop, Outcome]:
-        def outcome(v: Array, w: Array, e: Array, info: StepInfo) -> Outcome:
-            return Outcome(v, info, (w, e) if self.task.is_adaptive else None, self.review.extra(loop, v))
+        t, w, e, active = inputs
+
+        def outcome(record: Record) -> Outcome:
+            met = (record.w, record.e) if self.task.is_adaptive else None
+            return Outcome(record.v, record.info, met, self.review.extra(loop, record.v))
 
         def taken() -> tuple[Loop, Outcome]:
-            after, record = step(self.task, self.controller, self.cost, loop, inputs.times, inputs.w, inputs.e)
-            return after, outcome(*record)
+            after, record = step(self.task, self.controller, self.cost, loop, t, w, e)
+            return after, outcome(record)
 
         def skipped() -> tuple[Loop, Outcome]:
-            return loop, outcome(jnp.zeros_like(loop.v), inputs.w, inputs.e, StepInfo.quiet())
+            return loop, outcome(Record(jnp.zeros_like(loop.v), w, e, StepInfo.quiet()))
 
-        return lax.cond(inputs.active, taken, skipped)
+        return lax.cond(active, taken, skipped)

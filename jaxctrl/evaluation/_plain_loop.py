@@ -1,26 +1,28 @@
-"""The definition of a run. Every quicker way to run one must give what this gives, up to rounding."""
+"""The definition of a run. Every quicker way must give what this gives, up to rounding."""
 
-import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from .._arrays import cast
-from .._compiled import compiled
-from .._controller import Controller
-from .._costs import Schedule
-from .._signals import PAGE, Seen
-from .._status import StepInfo
-from ._task import Task
+from .._backend import cast, compiled
+from ..core._arrays import Values
+from ..core._controller import Controller, as_state
+from ..core._cost import Schedule
+from ..core._signal import Seen
+from ..core._status import StepInfo, as_info
+from ._clairvoyant import foreseeing
+from ._task import CONTROLLER_STREAM, Task
 
 
 class Loop(NamedTuple):
     """What one step hands to the next."""
 
     x: Float[Array, " dx"]
-    controller: Any
+    controller: PyTree  # Its state.
     v: Float[Array, " p"]  # The last [y; u].
 
 
@@ -33,42 +35,75 @@ class Record(NamedTuple):
     info: StepInfo
 
 
-def initial_loop(task: Task, controller: Controller, key: Array) -> Loop:
-    plant = task.plant
-    return Loop(plant.x0, cast(controller, plant.dtype).init(key), jnp.zeros(plant.dy + plant.du, plant.dtype))
-
-
 def step(
-    task: Task, controller: Controller, cost: Schedule, loop: Loop, t: Int[Array, ""], w: Array, e: Array
+    task: Task,
+    controller: Controller[Any],
+    cost: Schedule,
+    loop: Loop,
+    t: Int[Array, ""],
+    w: Float[Array, " dx"],
+    e: Float[Array, " dy"],
 ) -> tuple[Loop, Record]:
     """Measure, act, limit, update, advance."""
-    plant = task.plant
-    last_y, last_u = jnp.split(loop.v, [plant.dy])
-    e = e + task.sensor.react(Seen(t, loop.x, last_y, last_u), e)
-    y = plant.observe(loop.x) + e
+    plant = task.plant.at(t)
+    last_y, last_u = jnp.split(loop.v, [len(e)])
+    e = e + task.sensor.reaction(Seen(t, loop.x, last_y, last_u), e)
+    y = returned(plant.observe(loop.x), e, "the plant's observe") + e
 
-    u, state = controller.act(loop.controller, y)
-    if u.shape != (plant.du,):
-        raise ValueError(f"the controller's act must return u of shape ({plant.du},), not {u.shape}")
-    u = u.astype(y.dtype)
+    u, state = controller.act(controller.inform(loop.controller, cost.context(t)), y)
+    u = returned(u, last_u, "the controller's act")
     if task.input_limits is not None:
         u = jnp.clip(u, *task.input_limits)
-    state, info = controller.update(state, u, cost)
+    state, info = controller.update(state, u, cost.of_step(t))
+    check_state_kept(loop.controller, state)
 
-    w = w + task.process.react(Seen(t, loop.x, y, u), w)
-    x = plant.advance(loop.x, u) + w
+    w = w + task.process.reaction(Seen(t, loop.x, y, u), w)
+    x = returned(plant.advance(loop.x, u), w, "the plant's advance") + w
     v = jnp.concatenate([y, u])
-    return Loop(x, state, v), Record(v, w, e, info if isinstance(info, StepInfo) else StepInfo.quiet())
+    return Loop(x, state, v), Record(v, w, e, as_info(info))
 
 
 @compiled
-def plain_run(task: Task, controller: Controller, steps: int, key: Array) -> tuple[Float[Array, " steps"], Record]:
+def plain_run(
+    task: Task, controller: Controller[Any], steps: int, key: PRNGKeyArray
+) -> tuple[Float[Array, " steps"], Record]:
     """Each step's cost and signals."""
-    plant = task.plant
-    controller = cast(controller, plant.dtype)
-    cost = task.cost.schedule(plant.dy, plant.du, plant.dtype)
-    by_page = task.draw(key, jnp.int32(0), math.ceil(steps / PAGE), task.rested_levels())[:3]
-    times, w, e = (values.reshape(-1, *values.shape[2:])[:steps] for values in by_page)
-    start = initial_loop(task, controller, key)
-    _, records = lax.scan(lambda loop, inputs: step(task, controller, cost, loop, *inputs), start, (times, w, e))
+    controller = cast(controller, task.plant.dtype)
+    cost = task.schedule()
+    times, w, e = task.draw_from_start(key, steps)
+    take = lambda loop, inputs: step(task, controller, cost, loop, *inputs)
+    _, records = lax.scan(take, initial_loop(task, controller, key), (times, w, e))
     return cost.evaluate(times, records.v), records
+
+
+def initial_loop(task: Task, controller: Controller[Any], key: PRNGKeyArray) -> Loop:
+    plant = task.plant
+    state = initial_controller_state(controller, key, plant.dtype)
+    return Loop(jnp.asarray(plant.x0), state, jnp.zeros(plant.dy + plant.du, plant.dtype))
+
+
+def initial_controller_state(
+    controller: Controller[Any], key: PRNGKeyArray, dtype: DTypeLike
+) -> PyTree:
+    """For a run with this key."""
+    controller = foreseeing(cast(controller, dtype), key)
+    return as_state(controller.init(jax.random.fold_in(key, CONTROLLER_STREAM)), dtype)
+
+
+def returned(value: Values, like: Array, method: str) -> Array:
+    """What a user's method gave, in the run's dtype."""
+    value = jnp.asarray(value, like.dtype)
+    if value.shape != like.shape:
+        raise ValueError(f"{method} must return shape {like.shape}, not {value.shape}")
+    return value
+
+
+def check_state_kept(before: PyTree, after: PyTree) -> None:
+    def forms(state: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: f"{jax.typeof(leaf).dtype}{list(jnp.shape(leaf))}", state)
+
+    if jax.tree.flatten(forms(before)) != jax.tree.flatten(forms(after)):
+        raise ValueError(
+            "the controller's state must keep the structure, shapes and dtypes that init gave it, "
+            f"but a step turns {forms(before)} into {forms(after)}"
+        )

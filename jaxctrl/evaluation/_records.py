@@ -1,10 +1,10 @@
 """What the quick loop carries, and what it hands to its review."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._status import Status, StepInfo
+from ..core._status import Status, StepInfo
 from ._audit import Audit
 from ._task import Levels
 
@@ -17,9 +17,9 @@ class LoopState(NamedTuple):
     t: Int[Array, ""]
     key: Array
     x: Float[Array, " dx"]
-    controller: Any
+    controller: PyTree  # Its state.
     v: Float[Array, " p"]  # The last [y; u].
-    levels: Levels  # The random walks at the start of the current page.
+    levels: Levels  # The random walks at the start of the current draw.
     scale: Float[Array, ""]  # The largest disturbance so far, in the units of y.
     spent: Float[Array, ""]  # The total cost, roughly.
     status: Status

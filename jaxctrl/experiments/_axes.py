@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._arrays import as_array, as_count
+from ..core._arrays import as_array, as_count
 from ._storage import widened
 
 _MAX_POINTS = 10**8
@@ -22,7 +22,9 @@ class Group(NamedTuple):
     positions: np.ndarray
     stacked: PyTree
     static: PyTree
-    whole: np.ndarray | None = None  # The values, if they are whole numbers that the program takes as arguments.
+    whole: np.ndarray | None = (
+        None  # The values, if they are whole numbers that the program takes as arguments.
+    )
 
     def one_by_one(self) -> list["Group"]:
         """A group for each whole number, which the program then sees as a Python int."""
@@ -39,7 +41,9 @@ class Axis:
         if isinstance(values, Mapping):
             self.labels = [str(label) for label in values]
             if len(set(self.labels)) < len(self.labels):
-                raise ValueError(f"the labels of the axis {name} must differ as text, but are {list(values)}")
+                raise ValueError(
+                    f"the labels of the axis {name} must differ as text, but are {list(values)}"
+                )
             values = list(values.values())
         self.numbers = _as_numbers(name, values)
         self.values: Sequence[object] | np.ndarray | jax.Array
@@ -73,16 +77,23 @@ class Axis:
 
     def _whole_groups(self, positions: np.ndarray, numbers: np.ndarray) -> list[Group]:
         for dtype in map(jax.dtypes.canonicalize_dtype, (np.int64, np.uint64)):
-            if np.iinfo(dtype).min <= int(numbers.min()) and int(numbers.max()) <= np.iinfo(dtype).max:
+            if (
+                np.iinfo(dtype).min <= int(numbers.min())
+                and int(numbers.max()) <= np.iinfo(dtype).max
+            ):
                 return [Group(positions, jax.device_put(numbers.astype(dtype)), None, numbers)]
-        if self.name == "seed":  # JAX would drop the upper bits, so that different seeds gave the same run.
+        if (
+            self.name == "seed"
+        ):  # JAX would drop the upper bits, so that different seeds gave the same run.
             raise ValueError("the axis seed must hold integers of at most 32 bits")
         return _as_constants(positions, numbers)
 
     def _groups_by_structure(self) -> list[Group]:
         alike: dict[object, list[tuple[int, PyTree, PyTree]]] = {}
         for position, value in enumerate(self.values):
-            value = jax.tree.map(lambda leaf: as_array(leaf, self.name) if isinstance(leaf, float) else leaf, value)
+            value = jax.tree.map(
+                lambda leaf: as_array(leaf, self.name) if isinstance(leaf, float) else leaf, value
+            )
             arrays, rest = eqx.partition(value, eqx.is_array)
             shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arrays))
             kind = (
@@ -93,7 +104,10 @@ class Axis:
             alike.setdefault(kind, []).append((position, arrays, rest))
         stack = lambda trees: jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
         members = [tuple(zip(*group, strict=True)) for group in alike.values()]
-        return [Group(np.array(positions), stack(arrays), rests[0]) for positions, arrays, rests in members]
+        return [
+            Group(np.array(positions), stack(arrays), rests[0])
+            for positions, arrays, rests in members
+        ]
 
 
 def as_grid(axes: Mapping[str, Any]) -> list[Axis]:
@@ -107,9 +121,13 @@ def as_grid(axes: Mapping[str, Any]) -> list[Axis]:
 def _as_sized(name: str, values: Any) -> Sized:
     if name == "seed" and isinstance(values, int | np.integer):
         values = range(values)
-    listed = isinstance(values, Sized) and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
+    listed = (
+        isinstance(values, Sized) and not isinstance(values, str) and getattr(values, "ndim", 1) > 0
+    )
     if not listed or not _length(values):
-        raise ValueError(f"the axis {name} must be a non-empty list, range, array or dict, but is {values!r}")
+        raise ValueError(
+            f"the axis {name} must be a non-empty list, range, array or dict, but is {values!r}"
+        )
     return values
 
 
@@ -122,7 +140,9 @@ def _length(values: Sized) -> int:
 def _as_numbers(name: str, values: Any) -> np.ndarray | None:
     """The values as one array, if each is a real number."""
     if isinstance(values, np.ndarray | jax.Array) and values.dtype != object:
-        real = jnp.issubdtype(values.dtype, jnp.integer) or jnp.issubdtype(values.dtype, jnp.floating)
+        real = jnp.issubdtype(values.dtype, jnp.integer) or jnp.issubdtype(
+            values.dtype, jnp.floating
+        )
         return np.array(values) if real and values.ndim == 1 else None
     if isinstance(values, range) and max(abs(values.start), abs(values.stop)) < 2**62:
         return values.start + values.step * np.arange(len(values))
@@ -135,13 +155,19 @@ def _as_numbers(name: str, values: Any) -> np.ndarray | None:
         return numbers
     if not all(isinstance(value, int | np.integer) for value in values):
         return numbers.astype(float) if numbers.dtype == object else numbers
-    # NumPy has made floats or objects of whole numbers that are wide, or of both signed and unsigned types.
+    # NumPy has made floats or objects of whole numbers that are wide, or of both signed and
+    # unsigned types.
     whole = [int(value) for value in values]
     try:
         return np.array(whole, np.int64 if max(whole) < 2**63 else np.uint64)
     except OverflowError:
-        raise ValueError(f"the axis {name} must hold integers of at most 64 bits: use floats") from None
+        raise ValueError(
+            f"the axis {name} must hold integers of at most 64 bits: use floats"
+        ) from None
 
 
 def _as_constants(positions: np.ndarray, numbers: np.ndarray) -> list[Group]:
-    return [Group(positions[index : index + 1], None, number) for index, number in enumerate(numbers.tolist())]
+    return [
+        Group(positions[index : index + 1], None, number)
+        for index, number in enumerate(numbers.tolist())
+    ]

@@ -1,6 +1,8 @@
-"""A sweep's folder: claims that name the experiment, one whole file per finished batch, and at last the results.
+"""A sweep's folder: claims that name the experiment, one whole file per finished batch, and at last
+the results.
 
-`sweep.json` is the first claim, and never changes. Each later set of library versions adds a claim of its own.
+`sweep.json` is the first claim, and never changes. Each later set of library versions adds a claim
+of its own.
 """
 
 import json
@@ -10,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._files import FilePath, LaterFormat, check_format, load_arrays, save_arrays, write_once
+from ..core._files import FilePath, LaterFormat, check_format, load_arrays, save_arrays, write_once
 from ._batches import Arrays
 from ._layout import Layout
 from ._record import Record
@@ -37,8 +39,8 @@ class Checkpoints:
 
     def refusal(self, reason: str) -> ValueError:
         return ValueError(
-            f"folder {self.folder} holds a different experiment: {reason}. Name another folder; load_sweep reads "
-            "the finished points of this one"
+            f"folder {self.folder} holds a different experiment: {reason}. Name another folder; "
+            "load_sweep reads the finished points of this one"
         )
 
     def claim_paths(self) -> list[Path]:
@@ -52,7 +54,10 @@ class Checkpoints:
         """Refuse a folder that is plainly another's. It writes nothing."""
         # Hidden files are unfinished writes, or a file browser's.
         if any(self.folder.glob("[!.]*")) and not self.manifest.exists():
-            raise ValueError(f"folder {self.folder} holds other files and no sweep: name an empty or a new folder")
+            raise ValueError(
+                f"folder {self.folder} holds other files and no sweep: name an empty or a new "
+                "folder"
+            )
         for claim in self.claims():
             if claim.record is not None and (difference := record.difference(claim.record)):
                 raise self.refusal(difference)
@@ -87,11 +92,15 @@ def read_batch(path: Path) -> Batch:
     except LaterFormat:
         raise
     except ValueError as error:
-        raise ValueError(f"{error}. Delete that file, and the sweep computes its points again") from None
+        raise ValueError(
+            f"{error}. Delete that file, and the sweep computes its points again"
+        ) from None
     if "points" not in arrays:
         raise ValueError(f"{path} is not a sweep's batch")
     record = Record.parse(json.loads(arrays["record"].item()), path) if "record" in arrays else None
-    results = {name.removeprefix("."): values for name, values in arrays.items() if name.startswith(".")}
+    results = {
+        name.removeprefix("."): values for name, values in arrays.items() if name.startswith(".")
+    }
     return Batch(arrays["points"], results, record)
 
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..controllers._builders import drc
-from ..controllers._drc import DRC
-from ..domains._domain import Domain, Unconstrained
-from ..evaluation._hindsight import family_of
+from ..controllers._drc import PlainDRC
+from ..core._controller import Controller
+from ..domains._domain import Domain
+from ..evaluation._hindsight import comparator_filters
 from ..evaluation._task import Task
 from ..systems._linear_controller import LinearController
 from ..systems._plant import is_linear
@@ -17,55 +18,73 @@ from ._storage import describe
 
 
 class Comparator(NamedTuple):
-    family: DRC
+    filters: PlainDRC
     name: str
 
 
-def comparators_for(task: Task, controllers: Mapping[str, Any], comparator: Any) -> list[Comparator]:
-    """The one that was asked for, or else each class among the rivals once, in an order of their own."""
+def comparators_for(
+    task: Task, controllers: Mapping[str, Controller[Any]], comparator: object
+) -> list[Comparator]:
+    """The one that was asked for, or else each class among the rivals once, in an order of their
+    own.
+    """
     if isinstance(comparator, str):
         if comparator not in controllers:
-            raise ValueError(f"comparator must be a DRC controller or one of {list(controllers)}, not {comparator!r}")
+            raise ValueError(
+                f"comparator must be a DRC controller or one of {list(controllers)}, not "
+                f"{comparator!r}"
+            )
         comparator = controllers[comparator]
-    rivals = {str(name): rival for name, rival in controllers.items() if hasattr(rival, "family")}
+    rivals = {
+        str(name): rival
+        for name, rival in controllers.items()
+        if rival.comparator_class() is not None
+    }
     if comparator is None and not rivals and is_linear(task.plant):
         comparator = drc(task.plant, task.cost)
     if comparator is not None or not rivals:
-        family = family_of(task, comparator)
-        return [Comparator(family, _name_of(family))]
+        filters = comparator_filters(task, comparator)
+        return [Comparator(filters, _name_of(filters))]
 
-    classes: dict[str, tuple[str, DRC]] = {}
+    classes: dict[str, tuple[str, PlainDRC]] = {}
     refusals = []
     for name in sorted(rivals):
         try:
-            family = family_of(task, rivals[name])
-        except ValueError as refusal:  # Its best filter cannot be found, but another class's may be.
+            filters = comparator_filters(task, rivals[name])
+        except (
+            ValueError
+        ) as refusal:  # Its best filter cannot be found, but another class's may be.
             refusals.append(refusal)
         else:
-            classes.setdefault(json.dumps(describe((family.nominal, family.features, family.domain))), (name, family))
+            classes.setdefault(
+                json.dumps(describe((filters.nominal, filters.features, filters.domain))),
+                (name, filters),
+            )
     if not classes:
         raise refusals[0]
     found = [classes[key] for key in sorted(classes)]
-    names = [_name_of(family) for _, family in found]
+    names = [_name_of(filters) for _, filters in found]
     return [
-        Comparator(family, name if names.count(name) == 1 else f"{name}, as in {rival}")
-        for name, (rival, family) in zip(names, found, strict=True)
+        Comparator(filters, name if names.count(name) == 1 else f"{name}, as in {rival}")
+        for name, (rival, filters) in zip(names, found, strict=True)
     ]
 
 
-def _name_of(family: DRC) -> str:
-    features = family.features
+def _name_of(filters: PlainDRC) -> str:
+    features = filters.features
     name = f"best {features.memory}-tap filter"
     if features.basis is not None:
         name = f"best filter of {features.memory} mixtures of {features.lags} lags"
-    extras = ["the reference"] * (features.reference is not None) + ["a bias"] * (features.bias is not None)
+    extras = ["the reference"] * (features.reference is not None) + ["a bias"] * (
+        features.bias is not None
+    )
     if extras:
         name += f" with {' and '.join(extras)}"
-    return f"{name}, {_constraint(family.domain)}, {_feedback(family.nominal)}"
+    return f"{name}, {_constraint(filters.domain)}, {_feedback(filters.nominal)}"
 
 
 def _constraint(domain: Domain) -> str:
-    if isinstance(domain, Unconstrained):
+    if not domain.constrains:
         return "unconstrained"
     settings = describe(domain)
     kind = settings.pop("type")

@@ -42,7 +42,9 @@ class Layout(NamedTuple):
         meanings += [(name, "an axis") for name in self.coordinates]
         meanings += [(name, "an output of fn") for name in self.outputs]
         meanings += [
-            (dim, f"a dimension of the output {name!r}") for name in self.outputs for dim in self.own_dims(name)
+            (dim, f"a dimension of the output {name!r}")
+            for name in self.outputs
+            for dim in self.own_dims(name)
         ]
         return meanings
 
@@ -53,15 +55,22 @@ class Layout(NamedTuple):
             if name in seen:
                 raise ValueError(f"{name!r} would name both {seen[name]} and {meaning}: rename it")
             seen[name] = meaning
-        point = sum(math.prod(output.shape) * widened(output.dtype).itemsize for output in self.outputs.values())
+        point = sum(
+            math.prod(output.shape) * widened(output.dtype).itemsize
+            for output in self.outputs.values()
+        )
         check_result_size(self.size * point, "return less from fn")
 
     def outline(self) -> xr.Dataset:
         """A Dataset of zeros with these names and dtypes, which takes no memory."""
         variables = {}
         for name, output in self.outputs.items():
-            zeros = np.broadcast_to(np.zeros((), widened(output.dtype)), (*self.shape, *output.shape))
-            variables[name] = xr.Variable((*self.coordinates, *self.own_dims(name)), zeros, role_attrs(output.role))
+            zeros = np.broadcast_to(
+                np.zeros((), widened(output.dtype)), (*self.shape, *output.shape)
+            )
+            variables[name] = xr.Variable(
+                (*self.coordinates, *self.own_dims(name)), zeros, role_attrs(output.role)
+            )
         return xr.Dataset(variables, self.coordinates)
 
 
@@ -82,7 +91,10 @@ class Table:
         self.done[points] = True
 
     def dataset(self) -> xr.Dataset:
-        """The outputs and `failed`. A result that is NaN becomes infinite, and a point not done is NaN."""
+        """The outputs and `failed`.
+
+        A result that is NaN becomes infinite, and a point not done is NaN.
+        """
         layout = self.layout
         dataset = layout.outline()
         failed = np.zeros(layout.size, bool)
@@ -91,7 +103,9 @@ class Table:
             failed |= wrong.any(tuple(range(1, wrong.ndim)))
             values = unskippable(values)
             if not self.done.all():
-                values = values.astype(values.dtype if jnp.issubdtype(values.dtype, jnp.inexact) else float)
+                values = values.astype(
+                    values.dtype if jnp.issubdtype(values.dtype, jnp.inexact) else float
+                )
                 values[~self.done] = np.nan
             dataset[name] = dataset.variables[name].copy(data=values.reshape(dataset[name].shape))
         dataset["failed"] = tuple(layout.coordinates), failed.reshape(layout.shape)

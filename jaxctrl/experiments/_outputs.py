@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import is_key
-from .._status import Status
+from ..core._arrays import is_key
+from ..core._status import Status
 from ..evaluation._simulate import Rollout
 
 
@@ -25,14 +25,18 @@ class Returned:
     def on_host(self) -> np.ndarray:
         """The constant."""
         assert self.constant is not None
-        return np.asarray(self.constant, np.int64 if -(2**63) <= self.constant < 2**63 else np.float64)
+        return np.asarray(
+            self.constant, np.int64 if -(2**63) <= self.constant < 2**63 else np.float64
+        )
 
 
 def named_outputs(output: object) -> dict[str, Returned]:
     named = {}
     for name, returned in _flattened(output, ""):
         if name in named:
-            raise ValueError(f"fn returns two outputs that are both called {name!r} once flattened: rename one")
+            raise ValueError(
+                f"fn returns two outputs that are both called {name!r} once flattened: rename one"
+            )
         named[name] = returned
     return named
 
@@ -54,14 +58,20 @@ def _flattened(output: object, name: str) -> Iterator[tuple[str, Returned]]:
 
 def _as_returned(output: object, name: str) -> Returned:
     if is_key(output):
-        raise ValueError(f"fn returns a random key as {name!r}: return jax.random.key_data(key), which is numbers")
+        raise ValueError(
+            f"fn returns a random key as {name!r}: return jax.random.key_data(key), which is "
+            "numbers"
+        )
     if not eqx.is_array_like(output):
         raise ValueError(
-            f"fn must return a number, an array, a Rollout or a dict of them, not a {type(output).__name__}"
+            "fn must return a number, an array, a Rollout or a dict of them, not a "
+            f"{type(output).__name__}"
         )
     limits = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
     if isinstance(output, int) and not limits.min <= output <= limits.max:
         if abs(output) > float(np.finfo(np.float64).max):
-            raise ValueError(f"fn returns a whole number as {name!r} that is too large even for float64")
+            raise ValueError(
+                f"fn returns a whole number as {name!r} that is too large even for float64"
+            )
         return Returned(None, constant=output)
     return Returned(jnp.asarray(output))

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.special
 import xarray as xr
 
-from .._arrays import Values, as_numpy, expect
+from ..core._arrays import Values, as_numpy, expect
 from ..evaluation._simulate import Rollout
 from ._summary import count_uncertain, mean_and_error
 
@@ -15,54 +15,122 @@ if TYPE_CHECKING:
 
 
 def plot_regret(results: xr.Dataset, ax: "Axes | None" = None) -> "Axes":
-    """Each controller's mean regret from `compare`, with a 95% confidence band."""
+    """Plot each controller's mean regret, with a 95% confidence band.
+
+    Args:
+        results: What `compare` returned.
+        ax: The Matplotlib axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
+    """
     ax = _curves(results, "regret", ax)
     ax.set_ylabel("regret")
-    ax.set_title(_literal(f"against the {results.attrs.get('comparator', 'comparator')}"), fontsize="small", wrap=True)
+    ax.set_title(
+        _literal(f"against the {results.attrs.get('comparator', 'comparator')}"),
+        fontsize="small",
+        wrap=True,
+    )
     return ax
 
 
 def plot_cost(results: xr.Dataset, ax: "Axes | None" = None) -> "Axes":
-    """Each controller's mean cost per step from `compare`, with a 95% confidence band."""
+    """Plot each controller's mean cost per step, with a 95% confidence band.
+
+    Args:
+        results: What `compare` returned.
+        ax: The Matplotlib axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
+    """
     ax = _curves(results, "cost", ax)
     ax.set_ylabel("cost per step")
     return ax
 
 
 def plot_trajectory(run: Rollout, signal: str = "y", ax: "Axes | None" = None) -> "Axes":
-    """Every channel of one of a run's signals: "y", "u", "w", "e" or "cost"."""
+    """Plot every channel of one of a run's signals.
+
+    Args:
+        run: A single run.
+        signal: "y", "u", "w", "e" or "cost".
+        ax: The Matplotlib axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
+    """
     expect(run, Rollout, "run", "a Rollout from simulate")
     values = getattr(run, signal) if signal in ("y", "u", "w", "e", "cost") else None
     if values is None or run.cost.ndim != 1:
-        raise ValueError(f"signal must name one that a single run saved, from y, u, w, e and cost, but is {signal!r}")
-    ax, values = _axes(ax), np.asarray(values).reshape(len(values), -1)
+        raise ValueError(
+            "signal must name one that a single run saved, from y, u, w, e and cost, but is "
+            f"{signal!r}"
+        )
+    ax = _axes(ax)
+    values = np.asarray(values).reshape(len(values), -1)
     lines = ax.plot(run.every * np.arange(1, len(values) + 1) - 1, values, linewidth=0.8)
     ax.set(xlabel="step", ylabel=signal)
     return _legend(ax, lines, [f"{signal}[{channel}]" for channel in range(len(lines))])
 
 
 def plot_filter(params: Rollout | Values, ax: "Axes | None" = None) -> "Axes":
-    """A filter (memory, inputs, channels), or the one that a run ended with, as taps against lag."""
+    """Plot a filter's taps against lag.
+
+    Args:
+        params: A filter of shape (memory, inputs, channels), or a run that ended with one.
+        ax: The Matplotlib axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
+    """
     params = as_numpy(params.params if isinstance(params, Rollout) else params, "params")
     if params.ndim != 3:
-        raise ValueError(f"params must have shape (memory, inputs, channels), but has shape {params.shape}")
+        raise ValueError(
+            f"params must have shape (memory, inputs, channels), but has shape {params.shape}"
+        )
     ax = _axes(ax)
     lines = ax.plot(params.reshape(len(params), -1), marker=".")
     ax.set(xlabel="lag", ylabel="tap")
-    return _legend(ax, lines, [f"channel {channel} to u[{row}]" for row, channel in np.ndindex(params.shape[1:])])
+    return _legend(
+        ax,
+        lines,
+        [f"channel {channel} to u[{row}]" for row, channel in np.ndindex(params.shape[1:])],
+    )
 
 
-def plot_sweep(results: xr.Dataset, x: str, y: str, value: str | None = None, ax: "Axes | None" = None) -> "Axes":
-    """A heat map of a sweep's result over two axes, averaged over the rest. A cell with failed runs counts them."""
+def plot_sweep(
+    results: xr.Dataset, x: str, y: str, value: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Plot a heat map over two axes, averaged over the rest. A cell with failed runs counts them.
+
+    Args:
+        results: What `sweep` returned.
+        x: The name of the horizontal axis.
+        y: The name of the vertical axis.
+        value: The name of the result; by default the first that is a float.
+        ax: The Matplotlib axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
+    """
     expect(results, xr.Dataset, "results", "the Dataset from sweep")
     if x == y or not {x, y} <= set(results.failed.dims):
-        raise ValueError(f"x and y must be two of the axes {list(results.failed.dims)}, but are {x!r} and {y!r}")
+        raise ValueError(
+            f"x and y must be two of the axes {list(results.failed.dims)}, but are {x!r} and {y!r}"
+        )
     if value is None:
-        value = next(str(name) for name, values in results.data_vars.items() if values.dtype.kind == "f")
+        value = next(
+            str(name) for name, values in results.data_vars.items() if values.dtype.kind == "f"
+        )
     values = _variable(results, value)
-    grid = lambda array, reduce: reduce(array, [dim for dim in array.dims if dim not in (x, y)]).transpose(y, x).values
+    grid = lambda array, reduce: (
+        reduce(array, [dim for dim in array.dims if dim not in (x, y)]).transpose(y, x).values
+    )
     ax = _axes(ax)
-    image = ax.imshow(np.ma.masked_invalid(grid(values, xr.DataArray.mean)), origin="lower", aspect="auto")
+    image = ax.imshow(
+        np.ma.masked_invalid(grid(values, xr.DataArray.mean)), origin="lower", aspect="auto"
+    )
     ax.figure.colorbar(image, ax=ax, label=_literal(value))
     failures = grid(results.failed, xr.DataArray.sum)
     for row, column in np.argwhere(failures):
@@ -77,7 +145,8 @@ def plot_sweep(results: xr.Dataset, x: str, y: str, value: str | None = None, ax
         )
     for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):
         labels = [
-            f"{label:.3g}" if isinstance(label, float) else _literal(label) for label in results[name].values.tolist()
+            f"{label:.3g}" if isinstance(label, float) else _literal(label)
+            for label in results[name].values.tolist()
         ]
         stride = 1 + len(labels) // 12
         axis.set_ticks(range(0, len(labels), stride), labels[::stride])
@@ -85,9 +154,13 @@ def plot_sweep(results: xr.Dataset, x: str, y: str, value: str | None = None, ax
     return ax
 
 
-def draw_band(ax: "Axes", x: Any, values: xr.DataArray, **style: Any) -> Any:
+def draw_band(ax: "Axes", x: Values, values: xr.DataArray, **style: Any) -> Any:
     """The mean over seeds against x, with Student's 95% band. Returns the line."""
-    values = values if "seed" in values.dims else values.drop_vars("seed", errors="ignore").expand_dims("seed")
+    values = (
+        values
+        if "seed" in values.dims
+        else values.drop_vars("seed", errors="ignore").expand_dims("seed")
+    )
     mean, error = (part.where(np.isfinite(part)).values for part in mean_and_error(values, "seed"))
     width = scipy.special.stdtrit(max(values.sizes["seed"] - 1, 1), 0.975) * error
     (line,) = ax.plot(x, mean, **style)
@@ -99,13 +172,20 @@ def _curves(results: xr.Dataset, name: str, ax: "Axes | None") -> "Axes":
     expect(results, xr.Dataset, "results", "the Dataset from compare")
     _variable(results, name)
     results = results if "controller" in results.dims else results.expand_dims("controller")
-    ax, lines, labels = _axes(ax), [], []
+    ax = _axes(ax)
+    lines = []
+    labels = []
     for index in range(results.sizes["controller"]):
         rival = results.isel(controller=index)
         lines.append(draw_band(ax, rival.time.values, rival[name]))
-        counts = dict(failed=int(rival.failed.sum()), uncertain=int(count_uncertain(rival)) * (name == "regret"))
+        counts = dict(
+            failed=int(rival.failed.sum()),
+            uncertain=int(count_uncertain(rival)) * (name == "regret"),
+        )
         remarks = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-        labels.append(f"{rival.controller.item()} ({remarks})" if remarks else f"{rival.controller.item()}")
+        labels.append(
+            f"{rival.controller.item()} ({remarks})" if remarks else f"{rival.controller.item()}"
+        )
     ax.set_xlabel("step")
     return _legend(ax, lines, labels)
 
@@ -134,6 +214,6 @@ def _legend(ax: "Axes", lines: list[Any], labels: list[str]) -> "Axes":
     return ax
 
 
-def _literal(text: Any) -> str:
+def _literal(text: object) -> str:
     """Users' text, safe from being read as mathematics."""
     return str(text).replace("$", r"\$")

@@ -1,4 +1,7 @@
-"""Keeping the processes of `jax.distributed` in step. Each of them must make the same calls in the same order."""
+"""Keeping the processes of `jax.distributed` in step.
+
+Each of them must make the same calls in the same order.
+"""
 
 import hashlib
 import pickle
@@ -20,13 +23,20 @@ class _Failure(NamedTuple):
 
 
 def in_every_process(action: Callable[[], T]) -> list[T]:
-    """What `action` returns in each process. If it raises in one, it raises in all, so that none is left waiting."""
+    """What `action` returns in each process.
+
+    If it raises in one, it raises in all, so that none is left waiting.
+    """
     if jax.process_count() == 1:
         return [action()]
     try:
         own = pickle.dumps(action())
     except Exception as error:
-        _exchange(pickle.dumps(_Failure(f"{type(error).__name__}: {error}", isinstance(error, ValueError))))
+        _exchange(
+            pickle.dumps(
+                _Failure(f"{type(error).__name__}: {error}", isinstance(error, ValueError))
+            )
+        )
         raise
     outcomes = [pickle.loads(data) for data in _exchange(own)]
     for process, outcome in enumerate(outcomes):
@@ -37,19 +47,24 @@ def in_every_process(action: Callable[[], T]) -> list[T]:
 
 
 def require_same_experiment(describe: Callable[[], str | bytes]) -> None:
-    """Raise `ValueError` in all processes unless `describe` gives the same in each. With one, it is not called."""
+    """Raise `ValueError` in all processes unless `describe` gives the same in each.
+
+    With one, it is not called.
+    """
     if jax.process_count() == 1:
         return
 
     def digest() -> bytes:
         description = describe()
-        return hashlib.sha256(description.encode() if isinstance(description, str) else description).digest()
+        return hashlib.sha256(
+            description.encode() if isinstance(description, str) else description
+        ).digest()
 
     digests = in_every_process(digest)
     if others := [process for process, theirs in enumerate(digests) if theirs != digests[0]]:
         raise ValueError(
-            f"the processes run different experiments: that of {others} is not that of process 0. Give them all "
-            "the same arguments, precision and library versions"
+            f"the processes run different experiments: that of {others} is not that of process 0. "
+            "Give them all the same arguments, precision and library versions"
         )
 
 
@@ -66,12 +81,17 @@ def _exchange(data: bytes) -> list[bytes]:
 
 
 def _gather(row: np.ndarray) -> np.ndarray:
-    """One row per process, through one device of each. JAX's `process_allgather` needs equal numbers of devices."""
+    """One row per process, through one device of each.
+
+    JAX's `process_allgather` needs equal numbers of devices.
+    """
     devices = [jax.local_devices(process)[0] for process in range(jax.process_count())]
     mesh = Mesh(np.array(devices), ("processes",))
     with jax.set_mesh(mesh):
         rows = jax.make_array_from_callback(
-            (len(devices), len(row)), NamedSharding(mesh, PartitionSpec("processes")), lambda _: row[None]
+            (len(devices), len(row)),
+            NamedSharding(mesh, PartitionSpec("processes")),
+            lambda _: row[None],
         )
         gathered = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))
         with jax.disable_jit(False):

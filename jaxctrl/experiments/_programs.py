@@ -15,10 +15,10 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from .._arrays import as_host
-from .._compiled import compiled, precise
+from .._backend import LAPACK_CALLS, across_lanes, compiled, lapack_can_deadlock, precise
+from ..core._arrays import as_host
 from ._axes import Axis, Group
-from ._batches import Arrays, across_lanes, batch_size_for, devices
+from ._batches import Arrays, batch_size_for
 from ._layout import Layout, Output
 from ._outputs import Returned, named_outputs
 from ._storage import widened
@@ -28,7 +28,6 @@ Function = Callable[..., object]
 
 _MAX_LANE_BYTES = 16 * 2**30
 _MAX_PROGRAMS_FOR_OVERFLOW = 2048
-_LAPACK = {value for value in vars(jax.lax.linalg).values() if isinstance(value, jax.extend.core.Primitive)}
 # What a function raises when it is given a tracer where it needs a Python int.
 _NEEDS_INT = (TypeError, ValueError, IndexError, KeyError, AttributeError, OverflowError)
 
@@ -49,11 +48,15 @@ class Block:
         self.groups = groups
         self.shape = tuple(len(group.positions) for group in groups.values())
         self.stacked = {name: group.stacked for name, group in groups.items()}
-        self.whole = {name: group.whole for name, group in groups.items() if group.whole is not None}
+        self.whole = {
+            name: group.whole for name, group in groups.items() if group.whole is not None
+        }
         leaves, structure = jax.tree.flatten({name: group.static for name, group in groups.items()})
         self.static = _Static(tuple(leaves), structure, tuple(self.whole))
         first = {name: np.int32(0) for name in groups}
-        whole, others = jax.eval_shape(lambda *arrays: _pick(self.static, *arrays), self.stacked, first)
+        whole, others = jax.eval_shape(
+            lambda *arrays: _pick(self.static, *arrays), self.stacked, first
+        )
         self.traced = precise(_point.trace)(self.static, whole, others, fn)
         self.jaxpr: Jaxpr = self.traced.jaxpr.jaxpr
         self.returned: dict[str, Returned] = self.traced.out_info
@@ -67,29 +70,42 @@ class Block:
 
     def points(self, shape: tuple[int, ...]) -> np.ndarray:
         """The number in the whole grid of each of this block's lanes."""
-        return np.ravel_multi_index(np.ix_(*(group.positions for group in self.groups.values())), shape).ravel()
+        return np.ravel_multi_index(
+            np.ix_(*(group.positions for group in self.groups.values())), shape
+        ).ravel()
 
     def batch_size(self, requested: int | None) -> int:
         avals: list[Any] = [value.aval for step in _equations(self.jaxpr) for value in step.outvars]
         lane = sum(heapq.nlargest(8, (aval.size * aval.dtype.itemsize for aval in avals))) + 1024
         if lane > _MAX_LANE_BYTES:
-            raise ValueError(f"fn needs about {lane / 2**30:.3g} GB at one point, past the limit of 16 GB")
+            raise ValueError(
+                f"fn needs about {lane / 2**30:.3g} GB at one point, past the limit of 16 GB"
+            )
         return batch_size_for(math.prod(self.shape), lane, 2**17, requested)
 
     def evaluator(self) -> Callable[[np.ndarray], Arrays]:
         """A function from lanes of this block to their results."""
-        # On a CPU, batched LAPACK calls in fn could deadlock; the library's own are already taken lane by lane.
-        calls_lapack = any(step.primitive in _LAPACK for step in _equations(self.jaxpr, "custom_vmap_call"))
-        in_turn = calls_lapack and devices()[0].platform == "cpu"
+        # On a CPU, batched LAPACK calls in fn could deadlock; the library's own are already taken
+        # lane by lane.
+        calls_lapack = any(
+            step.primitive in LAPACK_CALLS for step in _equations(self.jaxpr, "custom_vmap_call")
+        )
+        in_turn = calls_lapack and lapack_can_deadlock()
         spread = not _uses_the_mesh(self.jaxpr)
 
         def evaluate(lanes: np.ndarray) -> Arrays:
             within = np.array(np.unravel_index(lanes, self.shape), np.int32)
             indices = jax.device_put(dict(zip(self.groups, within, strict=True)))
-            found = jax.device_get(_points(self.static, self.fn, self.stacked, indices, in_turn, spread))
+            found = jax.device_get(
+                _points(self.static, self.fn, self.stacked, indices, in_turn, spread)
+            )
             results = {}
             for name, returned in found.items():
-                values = np.full(len(lanes), returned.on_host()) if returned.array is None else returned.array
+                values = (
+                    np.full(len(lanes), returned.on_host())
+                    if returned.array is None
+                    else returned.array
+                )
                 results[name] = values.astype(widened(values.dtype), copy=False)
             return results
 
@@ -100,29 +116,41 @@ def blocks_of(fn: Function, grid: list[Axis]) -> list[Block]:
     """As few programs as compute what a Python loop over the grid would."""
     names = [axis.name for axis in grid]
     choices = itertools.product(*(axis.groups() for axis in grid))
-    return [block for groups in choices for block in _blocks(fn, dict(zip(names, groups, strict=True)))]
+    return [
+        block for groups in choices for block in _blocks(fn, dict(zip(names, groups, strict=True)))
+    ]
 
 
 def layout_of(blocks: list[Block], grid: list[Axis]) -> Layout:
     each = [block.outputs() for block in blocks]
-    forms = [{name: (output.shape, output.role) for name, output in outputs.items()} for outputs in each]
+    forms = [
+        {name: (output.shape, output.role) for name, output in outputs.items()} for outputs in each
+    ]
     if any(form != forms[0] for form in forms):
         raise ValueError("fn must return the same names and shapes at every point of the axes")
     merged = {}
     for name, output in each[0].items():
         dtypes = {outputs[name].dtype for outputs in each}
-        merged[name] = output if len(dtypes) == 1 else output._replace(dtype=np.result_type(*map(widened, dtypes)))
+        merged[name] = (
+            output
+            if len(dtypes) == 1
+            else output._replace(dtype=np.result_type(*map(widened, dtypes)))
+        )
     return Layout({axis.name: axis.coordinate() for axis in grid}, merged)
 
 
 def fingerprint_of(blocks: list[Block]) -> str:
-    """A hash of the programs and of every number that goes into them, also those that fn closes over."""
+    """A hash of the programs and of every number that goes into them, also those that fn closes
+    over.
+    """
     digest = hashlib.sha256()
     for block in blocks:
         digest.update(block.traced.lower().as_text().encode())
         digest.update(repr([returned.constant for returned in block.returned.values()]).encode())
         positions = [group.positions for group in block.groups.values()]
-        for leaf in jax.tree.leaves((block.traced.jaxpr.consts, block.fn, block.stacked, positions)):
+        for leaf in jax.tree.leaves(
+            (block.traced.jaxpr.consts, block.fn, block.stacked, positions)
+        ):
             digest.update(as_host(leaf).tobytes())
     return digest.hexdigest()
 
@@ -147,9 +175,14 @@ def _blocks(fn: Function, groups: dict[str, Group]) -> Iterator[Block]:
 
 
 def _sizes(fn: Function, groups: dict[str, Group], error: Exception) -> list[str]:
-    """The axes of whole numbers that fn cannot be traced without knowing, given its error when it knew none."""
+    """The axes of whole numbers that fn cannot be traced without knowing, given its error when it
+    knew none.
+    """
     whole = {name: group.whole for name, group in groups.items() if group.whole is not None}
-    firsts = {name: Group(groups[name].positions[:1], None, int(values[0])) for name, values in whole.items()}
+    firsts = {
+        name: Group(groups[name].positions[:1], None, int(values[0]))
+        for name, values in whole.items()
+    }
 
     def error_without(name: str) -> Exception | None:
         try:
@@ -173,22 +206,37 @@ def _sizes(fn: Function, groups: dict[str, Group], error: Exception) -> list[str
 def _check_few(name: str, group: Group) -> None:
     if len(group.positions) > _MAX_PROGRAMS_FOR_OVERFLOW:
         raise ValueError(
-            f"fn's arithmetic on the axis {name} could overflow JAX's integers or leave them, and its "
-            f"{len(group.positions):,} values are too many to compile one by one: make them floats, or enable x64"
+            f"fn's arithmetic on the axis {name} could overflow JAX's integers or leave them, and "
+            f"its {len(group.positions):,} values are too many to compile one by one: make them "
+            "floats, or enable x64"
         )
 
 
-def _pick(static: _Static, stacked: dict[str, PyTree], indices: dict[str, jax.Array]) -> tuple[list[jax.Array], PyTree]:
-    """One point's arrays. The whole numbers come first, so that `unsafe_axes` can find them in the program."""
-    picked = {name: jax.tree.map(lambda leaf, name=name: leaf[indices[name]], stacked[name]) for name in stacked}
+def _pick(
+    static: _Static, stacked: dict[str, PyTree], indices: dict[str, jax.Array]
+) -> tuple[list[jax.Array], PyTree]:
+    """One point's arrays.
+
+    The whole numbers come first, so that `unsafe_axes` can find them in the program.
+    """
+    picked = {
+        name: jax.tree.map(lambda leaf, name=name: leaf[indices[name]], stacked[name])
+        for name in stacked
+    }
     return [picked.pop(name) for name in static.whole], picked
 
 
-def _evaluate(static: _Static, whole: list[jax.Array], others: dict[str, PyTree], fn: Function) -> dict[str, Returned]:
+def _evaluate(
+    static: _Static, whole: list[jax.Array], others: dict[str, PyTree], fn: Function
+) -> dict[str, Returned]:
     fixed = jax.tree.unflatten(static.structure, static.leaves)
-    point = {name: value if fixed[name] is None else eqx.combine(value, fixed[name]) for name, value in others.items()}
+    point = {
+        name: value if fixed[name] is None else eqx.combine(value, fixed[name])
+        for name, value in others.items()
+    }
     for name, number in zip(static.whole, whole, strict=True):
-        # Weakly typed like the 0, a number takes on the dtype of the arrays that it meets, as Python's do.
+        # Weakly typed like the 0, a number takes on the dtype of the arrays that it meets, as
+        # Python's do.
         point[name] = jax.lax.full_like(0, number) if number.dtype.kind == "i" else number
     return named_outputs(fn(**point))
 
@@ -205,12 +253,18 @@ def _points(
     in_turn: bool,
     spread: bool,
 ) -> dict[str, Returned]:
-    return across_lanes(lambda index: _point(static, *_pick(static, stacked, index), fn), in_turn, spread)(indices)
+    return across_lanes(
+        lambda index: _point(static, *_pick(static, stacked, index), fn), in_turn, spread
+    )(indices)
 
 
 def _uses_the_mesh(jaxpr: Jaxpr) -> bool:
-    """Whether fn shards its own arrays over the caller's mesh, which then has no axis left for the lanes."""
-    shards = any(step.primitive.name in ("shard_map", "sharding_constraint") for step in _equations(jaxpr))
+    """Whether fn shards its own arrays over the caller's mesh, which then has no axis left for the
+    lanes.
+    """
+    shards = any(
+        step.primitive.name in ("shard_map", "sharding_constraint") for step in _equations(jaxpr)
+    )
     return shards and not jax.sharding.get_abstract_mesh().empty
 
 
@@ -218,5 +272,9 @@ def _equations(jaxpr: Jaxpr, closed: str = "") -> Iterator[JaxprEqn]:
     """Every operation of a program, apart from those inside the primitive named `closed`."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jax.extend.core.jaxprs_in_params(equation.params) if equation.primitive.name != closed else ():
+        for inner in (
+            jax.extend.core.jaxprs_in_params(equation.params)
+            if equation.primitive.name != closed
+            else ()
+        ):
             yield from _equations(inner, closed)

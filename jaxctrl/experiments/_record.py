@@ -15,8 +15,8 @@ import numpy as np
 import optax
 import scipy
 
-from .._files import FORMAT
-from ._batches import devices
+from .._backend import platform_name
+from ..core._files import FORMAT
 from ._layout import Layout, Output
 
 Json = dict[str, Any]
@@ -36,8 +36,13 @@ _SOURCE = _hash_of_source()
 
 
 def library_versions() -> dict[str, str]:
-    """The versions that can change a program. Releases of jaxctrl may share a number, so its source counts too."""
-    libraries = dict(jax=jax, jaxlib=jaxlib.version, equinox=equinox, optax=optax, numpy=np, scipy=scipy)
+    """The versions that can change a program.
+
+    Releases of jaxctrl may share a number, so its source counts too.
+    """
+    libraries = dict(
+        jax=jax, jaxlib=jaxlib.version, equinox=equinox, optax=optax, numpy=np, scipy=scipy
+    )
     versions = {name: library.__version__ for name, library in libraries.items()}
     return dict(jaxctrl=version("jaxctrl"), jaxctrl_source=_SOURCE, **versions)
 
@@ -64,7 +69,7 @@ class Record:
                 for name, output in layout.outputs.items()
             ],
             x64=bool(jax.enable_x64.value),
-            backend=devices()[0].platform,
+            backend=platform_name(),
             mesh="" if mesh.empty else f"{dict(mesh.shape)}, explicit {list(mesh.explicit_axes)}",
             versions=library_versions(),
             fingerprint=fingerprint,
@@ -88,12 +93,16 @@ class Record:
     @property
     def setup(self) -> str:
         """Under one setup, one experiment has one fingerprint."""
-        return hashlib.sha256(json.dumps([self.versions, self.mesh], sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(
+            json.dumps([self.versions, self.mesh], sort_keys=True).encode()
+        ).hexdigest()[:16]
 
     def difference(self, stored: "Record") -> str | None:
         """What shows, without running anything, that the stored experiment is another one."""
         if stored.axes != self.axes:
-            return f"its axes are {_summary(stored.axes)}, and these differ in names, order or values"
+            return (
+                f"its axes are {_summary(stored.axes)}, and these differ in names, order or values"
+            )
         if stored.x64 != self.x64:
             return f"its precision differs: it ran with x64 {'on' if stored.x64 else 'off'}"
         if stored.backend != self.backend:
@@ -105,7 +114,9 @@ class Record:
         return None
 
     def has_axes(self, coordinates: dict[str, np.ndarray]) -> bool:
-        return self.axes == [dict(name=name, **_brief(values)) for name, values in coordinates.items()]
+        return self.axes == [
+            dict(name=name, **_brief(values)) for name, values in coordinates.items()
+        ]
 
     def layout(self, long_axes: dict[str, Any]) -> Layout:
         coordinates = {}
@@ -114,11 +125,17 @@ class Record:
             if "step" in axis:
                 coordinates[name] = axis["start"] + axis["step"] * np.arange(axis["size"])
             elif "values" in axis or name in long_axes:
-                coordinates[name] = np.array(axis["values"] if "values" in axis else long_axes[name])
+                coordinates[name] = np.array(
+                    axis["values"] if "values" in axis else long_axes[name]
+                )
             else:
-                raise ValueError(f"the values of the axis {name} were lost with the folder's manifest: pass the axes")
+                raise ValueError(
+                    f"the values of the axis {name} were lost with the folder's manifest: pass "
+                    "the axes"
+                )
         outputs = {
-            each["name"]: Output(tuple(each["shape"]), jnp.dtype(each["dtype"]), each["role"]) for each in self.outputs
+            each["name"]: Output(tuple(each["shape"]), jnp.dtype(each["dtype"]), each["role"])
+            for each in self.outputs
         }
         return Layout(coordinates, outputs)
 
@@ -131,7 +148,9 @@ def _brief(values: np.ndarray) -> Json:
         steps = np.diff(values.astype(np.int64))
         if (steps == steps[0]).all():
             return dict(size=len(values), start=int(values[0]), step=int(steps[0]))
-    return dict(size=len(values), sha256=hashlib.sha256(json.dumps(values.tolist()).encode()).hexdigest())
+    return dict(
+        size=len(values), sha256=hashlib.sha256(json.dumps(values.tolist()).encode()).hexdigest()
+    )
 
 
 def _summary(axes: list[Json]) -> str:

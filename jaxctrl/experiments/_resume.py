@@ -1,4 +1,6 @@
-"""Deciding whether the points in a folder are this experiment's, also when other library versions stored them."""
+"""Deciding whether the points in a folder are this experiment's, also when other library versions
+stored them.
+"""
 
 from collections.abc import Callable
 
@@ -20,9 +22,15 @@ _FLOOR = 0.1  # A result near zero may hold the rounding of this fraction of a t
 
 
 def trusted_batches(
-    checkpoints: Checkpoints, record: Record, layout: Layout, compute: Callable[[np.ndarray], Arrays]
+    checkpoints: Checkpoints,
+    record: Record,
+    layout: Layout,
+    compute: Callable[[np.ndarray], Arrays],
 ) -> list[Batch]:
-    """The folder's batches, or a refusal. It writes nothing. `compute` gives the results at some points."""
+    """The folder's batches, or a refusal.
+
+    It writes nothing. `compute` gives the results at some points.
+    """
     checkpoints.check(record)
     batches = [read_batch(path) for path in checkpoints.batch_paths()]
     foreign: dict[str | None, list[Batch]] = {}
@@ -57,8 +65,11 @@ def misfit(batch: Batch, layout: Layout) -> str | None:
             return f"its output {name} has shape {values.shape[1:]}, not {output.shape}"
         stored = widened(values.dtype)
         own = widened(output.dtype)
-        # A batch in format 1 holds the dtype of its own block, which may be an integer beside others' floats.
-        if not np.can_cast(stored, own) or (batch.record is None and stored.kind in "fc" and stored != own):
+        # A batch in format 1 holds the dtype of its own block, which may be an integer beside
+        # others' floats.
+        if not np.can_cast(stored, own) or (
+            batch.record is None and stored.kind in "fc" and stored != own
+        ):
             return f"its output {name} is {values.dtype}, not {output.dtype}"
     return None
 
@@ -70,7 +81,9 @@ def has_coordinates(results: xr.Dataset, coordinates: dict[str, np.ndarray]) -> 
 
 
 def spread_sample(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """At most `SAMPLE` of these distinct points, with each of their values on each axis as far as that allows."""
+    """At most `SAMPLE` of these distinct points, with each of their values on each axis as far as
+    that allows.
+    """
     if len(points) <= SAMPLE:
         return points
     shuffled = np.random.default_rng(0).permutation(points)
@@ -96,7 +109,10 @@ def spread_sample(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _rest_of_results(checkpoints: Checkpoints, layout: Layout, batches: list[Batch]) -> Batch:
-    """The points that only `results.nc` holds. Resuming will replace that file, so they have to agree too."""
+    """The points that only `results.nc` holds.
+
+    Resuming will replace that file, so they have to agree too.
+    """
     results = load_results(checkpoints.results)
     if not has_coordinates(results, layout.coordinates):
         raise checkpoints.refusal(f"its {checkpoints.results.name} has other axes")
@@ -105,24 +121,36 @@ def _rest_of_results(checkpoints: Checkpoints, layout: Layout, batches: list[Bat
         missing[batch.points] = False
     columns = {}
     for name, variable in results.drop_vars("failed").data_vars.items():
-        columns[str(name)] = variable.values.reshape(layout.size, *variable.shape[len(layout.shape) :])[missing]
+        columns[str(name)] = variable.values.reshape(
+            layout.size, *variable.shape[len(layout.shape) :]
+        )[missing]
     rest = Batch(np.flatnonzero(missing), columns, None)
     if difference := misfit(rest, layout):
         raise checkpoints.refusal(difference)
     return rest
 
 
-def _disagreement(batches: list[Batch], layout: Layout, compute: Callable[[np.ndarray], Arrays]) -> str | None:
+def _disagreement(
+    batches: list[Batch], layout: Layout, compute: Callable[[np.ndarray], Arrays]
+) -> str | None:
     points, rows = np.unique(np.concatenate([batch.points for batch in batches]), return_index=True)
     sample = spread_sample(points, layout.shape)
     rows = rows[np.searchsorted(points, sample)]
     for name, computed in compute(sample).items():
-        stored = np.concatenate([batch.results[name] for batch in batches])[rows].astype(computed.dtype)
+        stored = np.concatenate([batch.results[name] for batch in batches])[rows].astype(
+            computed.dtype
+        )
         agrees = _agrees(unskippable(stored), unskippable(computed), layout.outputs[name])
         if not agrees.all():
             entry = tuple(np.argwhere(~agrees)[0])
-            positions = zip(layout.coordinates.items(), np.unravel_index(sample[entry[0]], layout.shape), strict=True)
-            where = ", ".join(f"{axis}={values[position]}" for (axis, values), position in positions)
+            positions = zip(
+                layout.coordinates.items(),
+                np.unravel_index(sample[entry[0]], layout.shape),
+                strict=True,
+            )
+            where = ", ".join(
+                f"{axis}={values[position]}" for (axis, values), position in positions
+            )
             return f"its {name} at {where} is {stored[entry]}, but fn now gives {computed[entry]}"
     return None
 

@@ -15,15 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from .._arrays import as_host
-from .._files import FORMAT, FilePath, check_format, write_atomically
-from .._status import Fault
+from ..core._arrays import as_host
+from ..core._files import FORMAT, FilePath, check_format, write_atomically
+from ..core._status import Fault
 
 _LONGEST_LISTED = 100_000  # A longer array is recorded by its hash.
 
-FAULT_FLAGS = {"flag_values": list(map(int, Fault)), "flag_meanings": " ".join(fault.name for fault in Fault)}
+FAULT_FLAGS = {
+    "flag_values": list(map(int, Fault)),
+    "flag_meanings": " ".join(fault.name for fault in Fault),
+}
 
-ROLE = "jaxctrl_role"  # The attribute of a variable that is bookkeeping: "fault", "fault_step" or "finished".
+# The attribute of a variable that is bookkeeping: "fault", "fault_step" or "finished".
+ROLE = "jaxctrl_role"
 
 _VERSIONS = {"jaxctrl_version": version("jaxctrl"), "jax_version": jax.__version__}
 
@@ -33,11 +37,13 @@ def save_results(results: xr.Dataset, path: FilePath) -> None:
 
     Args:
         results: The Dataset from `compare`, `sweep` or `load_sweep`.
-        path: The file, which appears whole or not at all. An existing one keeps its mode, and a symbolic link is
-            followed.
+        path: The file, which appears whole or not at all. An existing one keeps its mode, and a
+            symbolic link is followed.
     """
     if not isinstance(results, xr.Dataset):
-        raise ValueError(f"results must be the Dataset from compare or sweep, not a {type(results).__name__}")
+        raise ValueError(
+            f"results must be the Dataset from compare or sweep, not a {type(results).__name__}"
+        )
     stamped = results.assign_attrs(jaxctrl_format=FORMAT)
     for name, values in results.data_vars.items():
         if widened(values.dtype) != values.dtype:
@@ -50,7 +56,8 @@ def load_results(path: FilePath) -> xr.Dataset:
     """Read a file of results, checking its format. Plain `xarray.open_dataset` reads it too.
 
     Args:
-        path: A file from `save_results`, or a sweep's `results.nc`. For a sweep's folder, use `load_sweep`.
+        path: A file from `save_results`, or a sweep's `results.nc`. For a sweep's folder, use
+            `load_sweep`.
 
     Returns:
         The Dataset that was saved.
@@ -78,11 +85,17 @@ def role_attrs(role: str | None) -> dict[str, object]:
 
 
 def roles_in_format_1(dtypes: Mapping[str, np.dtype]) -> dict[str, str]:
-    """Format 1 stored no roles, but there a run's status is a pair of integers, `*fault` and `*fault_step`."""
+    """Format 1 stored no roles, but there a run's status is a pair of integers, `*fault` and
+    `*fault_step`.
+    """
     roles = {}
     for name, dtype in dtypes.items():
         step = f"{name}_step"
-        if name.rpartition("_")[2] == "fault" and step in dtypes and dtype == dtypes[step] == np.int32:
+        if (
+            name.rpartition("_")[2] == "fault"
+            and step in dtypes
+            and dtype == dtypes[step] == np.int32
+        ):
             roles[name] = "fault"
             roles[step] = "fault_step"
     return roles
@@ -98,17 +111,26 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 
 def check_storable(results: xr.Dataset) -> None:
-    """Refuse, by name, what would not come back from netCDF. It tries one number of each variable, and all text."""
+    """Refuse, by name, what would not come back from netCDF.
+
+    It tries one number of each variable, and all text.
+    """
     samples: dict[Hashable, xr.Variable] = {dim: xr.Variable((), 0) for dim in results.dims}
     for index, (name, variable) in enumerate(results.variables.items()):
-        tried = variable if _is_text(variable) else variable.isel({dim: slice(1) for dim in variable.dims})
+        tried = (
+            variable
+            if _is_text(variable)
+            else variable.isel({dim: slice(1) for dim in variable.dims})
+        )
         own_dims = [f"jaxctrl_{index}_{axis}" for axis in range(tried.ndim)]
         samples[name] = xr.Variable(own_dims, tried.values, variable.attrs)
     if (fault := _round_trip_fault(samples, results.attrs)) is None:
         return
     for name, sample in samples.items():
         if cause := _round_trip_fault({name: xr.Variable((), 0)}, {}):
-            raise ValueError(f"the name {name!r} cannot be stored in netCDF, so choose another: {cause}")
+            raise ValueError(
+                f"the name {name!r} cannot be stored in netCDF, so choose another: {cause}"
+            )
         if cause := _round_trip_fault({name: sample}, {}):
             what = "labels" if _is_text(sample) else f"{sample.dtype} values or the attributes"
             raise ValueError(f"the {what} of {name!r} cannot be stored in netCDF: {cause}")
@@ -119,7 +141,9 @@ def _is_text(variable: xr.Variable) -> bool:
     return variable.dtype.kind in "OSU"
 
 
-def _round_trip_fault(variables: Mapping[Hashable, xr.Variable], attrs: Mapping[Hashable, object]) -> str | None:
+def _round_trip_fault(
+    variables: Mapping[Hashable, xr.Variable], attrs: Mapping[Hashable, object]
+) -> str | None:
     dataset = xr.Dataset(variables, attrs=attrs)
     try:
         back = xr.load_dataset(io.BytesIO(_as_netcdf(dataset)), engine="h5netcdf")
@@ -154,7 +178,11 @@ def provenance(experiment: dict[str, Any]) -> dict[str, Any]:
 def describe(value: Any) -> Any:
     """A configuration as plain JSON data."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: describe(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+        fields = {
+            field.name: describe(getattr(value, field.name))
+            for field in dataclasses.fields(value)
+            if field.repr
+        }
         return {"type": type(value).__name__, **fields}
     if isinstance(value, dict):
         return {str(name): describe(item) for name, item in value.items()}
@@ -171,4 +199,8 @@ def describe(value: Any) -> Any:
         }
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    return f"{value.__module__}.{value.__qualname__}" if hasattr(value, "__qualname__") else repr(value)
+    return (
+        f"{value.__module__}.{value.__qualname__}"
+        if hasattr(value, "__qualname__")
+        else repr(value)
+    )

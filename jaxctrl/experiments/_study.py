@@ -1,4 +1,6 @@
-"""Running a controller, or finding and running the best filters, on many seeds: in batches and in segments."""
+"""Running a controller, or finding and running the best filters, on many seeds: in batches and in
+segments.
+"""
 
 import math
 import time
@@ -9,29 +11,33 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, ArrayLike, Float, PyTree, UInt32
 
-from .._compiled import compiled
-from .._primitives import in_float64
-from .._signals import PAGE, Replay
-from ..controllers._drc import DRC
+from .._backend import BLOCK, Packed, across_lanes, compiled, in_float64, pack
+from ..controllers._drc import DRC, PlainDRC
+from ..core._arrays import Values
+from ..core._controller import Controller
+from ..core._sources import Replay
 from ..evaluation._best_filter import FilterCost
 from ..evaluation._hindsight import without_limits
-from ..evaluation._loop import SUMMED, advance, rested
+from ..evaluation._loop import SUMMED, advance, equal_parts, initial_state
+from ..evaluation._plain_loop import initial_controller_state
 from ..evaluation._plan import Plan, Route, route_of
-from ..evaluation._records import LoopState
+from ..evaluation._records import LoopState, Signals
 from ..evaluation._simulate import as_saved
 from ..evaluation._task import Task
 from ..learners._offline import Solution, minimise
 from ..systems._rounding import unrounded
-from ._batches import Arrays, Tick, across_lanes, batch_size_for, run_batches
+from ._batches import Arrays, Tick, batch_size_for, run_batches
 
-SEGMENT = 8192  # Steps per compiled call. Between calls the host reports progress and sums in float64.
+SEGMENT = (
+    8192  # Steps per compiled call. Between calls the host reports progress and sums in float64.
+)
 _LONGEST_SUM = 256  # The most steps that are summed before they reach the host.
 _PLAYING_ERROR = 1e-5  # The share of a comparator's cost that float32's round-off may be.
 
 Seeds = UInt32[np.ndarray, " lanes"]
-Recording = tuple[Float[np.ndarray, "lanes steps dx"], Float[np.ndarray, "lanes steps dy"]]
+Recording = tuple[Float[ArrayLike, "*lanes steps dx"], Float[ArrayLike, "*lanes steps dy"]]
 
 
 class _Own(NamedTuple):
@@ -50,49 +56,73 @@ class Outcome(NamedTuple):
 
 
 class Study:
-    def __init__(self, task: Task, steps: int, every: int, seeds: Seeds, batch_size: int | None, tick: Tick) -> None:
+    def __init__(
+        self, task: Task, steps: int, every: int, seeds: Seeds, batch_size: int | None, tick: Tick
+    ) -> None:
         self.task = task
         self.steps = steps
         self.every = every
         self.seeds = seeds
         self.batch_size = batch_size
         self.tick = tick
-        self.length = PAGE * math.ceil(steps / math.ceil(steps / SEGMENT) / PAGE)
+        self.length = equal_parts(steps, SEGMENT)
 
-    def run(self, rival: Any, save: tuple[str, ...], families: Sequence[DRC]) -> Outcome:
-        """A rival, if any, and the best filters of some classes. Given both, those meet what the rival met."""
-        task, count = self.task, len(self.seeds)
-        recorded = rival is not None and len(families) > 0
-        players = [*families] if rival is None else [rival, *families]
-        lane_bytes, hot_bytes = np.max([_footprint(task, player, self.length) for player in players], 0)
-        lane_bytes += recorded * 6 * self.steps * (task.plant.dx + task.plant.dy) * task.plant.dtype.itemsize
+    def run(
+        self, rival: Controller[Any] | None, save: tuple[str, ...], classes: Sequence[PlainDRC]
+    ) -> Outcome:
+        """A rival, if any, and the best filters of some classes.
+
+        Given both, those meet what the rival met.
+        """
+        task = self.task
+        count = len(self.seeds)
+        recorded = rival is not None and len(classes) > 0
+        players = [*classes] if rival is None else [rival, *classes]
+        lane_bytes, hot_bytes = np.max(
+            [_footprint(task, player, self.length) for player in players], 0
+        )
+        lane_bytes += (
+            recorded * 6 * self.steps * (task.plant.dx + task.plant.dy) * task.plant.dtype.itemsize
+        )
         size = batch_size_for(count, lane_bytes, hot_bytes, self.batch_size)
         plan = None if rival is None else self._plan(route_of(task, rival), save, recorded)
         unlimited = Task(task.plant, task.cost) if recorded else without_limits(task)
-        objectives = [FilterCost(unlimited, family, jax.random.key(0), self.steps) for family in families]
-        routes = [route_of(unlimited, family) for family in families]
+        objectives = [
+            FilterCost(unlimited, filters, jax.random.key(0), self.steps) for filters in classes
+        ]
+        routes = [route_of(unlimited, filters) for filters in classes]
         results: dict[str, np.ndarray] = {}
 
         def work(lanes: np.ndarray, tick: Tick) -> Arrays:
-            found, recording = {}, None
-            if plan is not None:
-                found, recording = self._follow(task, rival, self.seeds[lanes], _Own(), plan, save, recorded, tick)
+            found = {}
+            recording = None
+            if rival is not None and plan is not None:
+                found, recording = self._follow(
+                    task, rival, self.seeds[lanes], _Own(), plan, save, recorded, tick
+                )
             for index, objective in enumerate(objectives):
                 progress = (lambda _: None) if recorded else tick
-                best = self._hindsight(objective, routes[index], self.seeds[lanes], recording, progress)
+                best = self._hindsight(
+                    objective, routes[index], self.seeds[lanes], recording, progress
+                )
                 found |= {f"{index}/{name}": values for name, values in best.items()}
             return found
 
         def keep(lanes: np.ndarray, found: Arrays) -> None:
             for name, values in found.items():
-                results.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[lanes] = values
+                results.setdefault(name, np.empty((count, *values.shape[1:]), values.dtype))[
+                    lanes
+                ] = values
 
-        if plan is not None:  # Compile first, so that the seconds are those of running.
+        if rival is not None:  # Compile first, so that the seconds are those of running.
             state = _begin(task, rival, np.resize(self.seeds, size), _Own())
             _segment.lower(task, rival, state, _Own(), np.int32(self.steps), plan).compile()  # pyright: ignore
         started = time.perf_counter()
         run_batches(work, np.arange(count), size, self.tick, keep)
-        best = [{name: results.pop(f"{index}/{name}") for name in ("cost", "gap")} for index in range(len(families))]
+        best = [
+            {name: results.pop(f"{index}/{name}") for name in ("cost", "gap")}
+            for index in range(len(classes))
+        ]
         return Outcome(results, best, time.perf_counter() - started)
 
     def _plan(self, route: Route, save: tuple[str, ...], recorded: bool) -> Plan:
@@ -103,7 +133,7 @@ class Study:
     def _follow(
         self,
         task: Task,
-        controller: Any,
+        controller: Controller[Any],
         seeds: Seeds,
         own: _Own,
         plan: Plan,
@@ -114,7 +144,8 @@ class Study:
         """A batch's curves and faults, and if `recorded` its disturbances."""
         state = _begin(task, controller, seeds, own)
         curves: Arrays = {}
-        w, e = [], []
+        w = []
+        e = []
         for begin in range(0, self.steps, self.length):
             state, saved = _segment(task, controller, state, own, np.int32(self.steps), plan)
             end = min(begin + self.length, self.steps)
@@ -129,23 +160,46 @@ class Study:
                 w.append(saved["w"])
                 e.append(saved["e"])
             tick(end - begin)
-        curves |= dict(fault=np.asarray(state.status.fault), fault_step=np.asarray(state.status.step))
+        curves |= dict(
+            fault=np.asarray(state.status.fault), fault_step=np.asarray(state.status.step)
+        )
         return curves, (np.concatenate(w, 1), np.concatenate(e, 1)) if recorded else None
 
     def _hindsight(
-        self, objective: FilterCost, route: Route, seeds: Seeds, recording: Recording | None, tick: Tick
+        self,
+        objective: FilterCost,
+        route: Route,
+        seeds: Seeds,
+        recording: Recording | None,
+        tick: Tick,
     ) -> Arrays:
-        """The best filters' costs and gaps. They are played in the run's precision where that changes nothing."""
+        """The best filters' costs and gaps.
+
+        They are played in the run's precision where that changes nothing.
+        """
         best = jax.device_get(in_float64(_best_filters, np.float64, objective, seeds, recording))
 
-        def play(objective: FilterCost, params: Any, recording: Recording | None, route: Route, tick: Tick) -> Any:
-            own, plan = _Own(params, recording), self._plan(route, ("cost",), False)
-            return self._follow(objective.task, objective.family, seeds, own, plan, ("cost",), False, tick)[0]["cost"]
+        def play(
+            objective: FilterCost,
+            params: Values,
+            recording: Recording | None,
+            route: Route,
+            tick: Tick,
+        ) -> np.ndarray:
+            own = _Own(params, recording)
+            plan = self._plan(route, ("cost",), False)
+            return self._follow(
+                objective.task, objective.filters, seeds, own, plan, ("cost",), False, tick
+            )[0]["cost"]
 
-        def replay(objective: FilterCost, recording: Recording | None) -> Any:
-            return play(unrounded(objective), best.params, recording, objective.route, lambda _: None)
+        def replay(objective: FilterCost, recording: Recording | None) -> np.ndarray:
+            return play(
+                unrounded(objective), best.params, recording, objective.route, lambda _: None
+            )
 
-        cost = play(objective, best.params.astype(objective.task.plant.dtype), recording, route, tick)
+        cost = play(
+            objective, best.params.astype(objective.task.plant.dtype), recording, route, tick
+        )
         faithful = abs(cost.sum(1) - best.cost) <= _PLAYING_ERROR * abs(best.cost)
         if objective.single and not faithful.all():
             exact = in_float64(replay, np.float64, objective, recording)
@@ -165,31 +219,47 @@ def _extend(curve: np.ndarray, points: np.ndarray, values: np.ndarray, summed: b
         touched += np.add.reduceat(values, firsts, 1, float)
 
 
-def _replaying(task: Task, recording: Any) -> Task:
+def _replaying(task: Task, recording: Recording | None) -> Task:
     if recording is None:
         return task
-    return eqx.tree_at(lambda task: (task.process, task.sensor), task, tuple(map(Replay, recording)))
+    return eqx.tree_at(
+        lambda task: (task.process, task.sensor), task, tuple(map(Replay, recording))
+    )
 
 
-def _specialised(task: Task, controller: Any, own: _Own) -> tuple[Task, Any]:
-    return _replaying(task, own.recording), controller if own.params is None else controller.frozen(own.params)
+def _specialised(
+    task: Task, controller: Controller[Any], own: _Own
+) -> tuple[Task, Controller[Any]]:
+    if own.params is not None:
+        assert isinstance(controller, DRC)
+        controller = controller.frozen(own.params)
+    return _replaying(task, own.recording), controller
 
 
 @compiled
-def _begin(task: Task, controller: Any, seeds: Seeds, own: _Own) -> LoopState:
+def _begin(task: Task, controller: Controller[Any], seeds: Seeds, own: _Own) -> LoopState:
     def begin(lane: tuple[Array, _Own]) -> LoopState:
         seed, own = lane
-        return rested(*_specialised(task, controller, own), jax.random.key(seed))
+        return initial_state(*_specialised(task, controller, own), jax.random.key(seed))
 
     return across_lanes(begin)((seeds, own))._replace(t=jnp.int32(0))
 
 
 @compiled
-def _segment(task: Task, controller: Any, state: LoopState, own: _Own, stop: Any, plan: Plan) -> Any:
+def _segment(
+    task: Task,
+    controller: Controller[Any],
+    state: LoopState,
+    own: _Own,
+    stop: ArrayLike,
+    plan: Plan,
+) -> tuple[LoopState, Signals]:
     # All lanes share one clock, so whatever depends on time alone is computed once.
-    def run(lane: tuple[LoopState, _Own]) -> Any:
+    def run(lane: tuple[LoopState, _Own]) -> tuple[LoopState, Signals]:
         before, own = lane
-        after, saved = advance(*_specialised(task, controller, own), before._replace(t=state.t), stop, plan)
+        after, saved = advance(
+            *_specialised(task, controller, own), before._replace(t=state.t), stop, plan
+        )
         return after._replace(t=None), saved  # pyright: ignore[reportArgumentType]
 
     after, saved = across_lanes(run)((state._replace(t=None), own))  # pyright: ignore[reportArgumentType]
@@ -198,23 +268,31 @@ def _segment(task: Task, controller: Any, state: LoopState, own: _Own, stop: Any
 
 @compiled
 def _best_filters(objective: FilterCost, seeds: Seeds, recordings: Recording | None) -> Solution:
-    def solve(lane: tuple[Array, Any]) -> Solution:
+    def solve(lane: tuple[Array, Recording | None]) -> Solution:
         seed, recording = lane
         own = _replaying(objective.task, recording), jax.random.key(seed)
-        return minimise(unrounded(eqx.tree_at(lambda objective: (objective.task, objective.key), objective, own)))
+        return minimise(
+            unrounded(
+                eqx.tree_at(lambda objective: (objective.task, objective.key), objective, own)
+            )
+        )
 
     return across_lanes(solve)((seeds, recordings))
 
 
-def _footprint(task: Task, controller: Any, length: int) -> tuple[float, float]:
-    """Rough bytes that a lane needs in all, and that it touches on every page."""
+def _footprint(task: Task, controller: Controller[Any], length: int) -> tuple[float, float]:
+    """Rough bytes that a lane needs in all, and that it touches on every block."""
     plant = task.plant
-    shapes = jax.tree.leaves(_initial_state.eval_shape(eqx.filter(controller, eqx.is_array), task))
+    shapes = jax.tree.leaves(_first_state.eval_shape(pack((task, controller))))
     state = sum(math.prod(leaf.shape) for leaf in shapes)
     p = plant.dy + plant.du
-    d = math.prod(getattr(controller, "shape", (1,)))
-    hot = state + PAGE * (3 * p * d + 2 * (plant.dx + p))
+    drc = controller.comparator_class()
+    d = math.prod(drc.shape) if isinstance(drc, DRC) else 1
+    hot = state + BLOCK * (3 * p * d + 2 * (plant.dx + p))
     return 4.0 * (8 * hot + 6 * d * d + (8 * 512 + length) * (plant.dx + 2 * p)), 4.0 * hot
 
 
-_initial_state = jax.jit(lambda controller, task: controller.init(jax.random.key(0)))
+@jax.jit
+def _first_state(packed: Packed[tuple[Task, Controller[Any]]]) -> PyTree:
+    task, controller = packed.unpack()
+    return initial_controller_state(controller, jax.random.key(0), task.plant.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .._arrays import expect
+from ..core._arrays import expect
 from ._storage import ROLE
 
 UNCERTAIN = "regret_uncertain"
@@ -40,15 +40,17 @@ def notes_of(table: pd.DataFrame) -> list[str]:
 def summary(results: xr.Dataset, over: str = "seed") -> Summary:
     """Each scalar result's mean over an axis, its standard error, and the number of failed runs.
 
-    A failed run makes its mean infinite. To leave such runs out, pass `results.where(~results.failed)`.
+    A failed run makes its mean infinite. To leave such runs out, pass
+    `results.where(~results.failed)`.
 
     Args:
         results: What `compare` or `sweep` returned.
         over: The axis to average over.
 
     Returns:
-        A pandas table, whose `attrs["comparator"]` names what any regret is against. If that comparator failed or
-        is not certain to within 1% on some runs, the column `regret_uncertain` counts them.
+        A pandas table, whose `attrs["comparator"]` names what any regret is against. If that
+        comparator failed or is not certain to within 1% on some runs, the column `regret_uncertain`
+        counts them.
     """
     expect(results, xr.Dataset, "results", "the Dataset from compare or sweep")
     if "failed" not in results:
@@ -57,7 +59,8 @@ def summary(results: xr.Dataset, over: str = "seed") -> Summary:
         if over != "seed":
             raise ValueError(f"over must be one of {list(results.failed.dims)}, but is {over!r}")
         results = results.drop_vars(over, errors="ignore").expand_dims(over)
-    failed, uncertain = results["failed"], count_uncertain(results, over)
+    failed = results["failed"]
+    uncertain = count_uncertain(results, over)
     names = _scalar_results(results)
     taken = {*names, *map(str, results.dims)}
 
@@ -69,19 +72,23 @@ def summary(results: xr.Dataset, over: str = "seed") -> Summary:
         columns[name], columns[unused(f"{name}_stderr")] = mean_and_error(results[name], over)
     if uncertain.any():
         columns[UNCERTAIN] = uncertain
-    marks = (values == 1 for values in results.data_vars.values() if values.attrs.get(ROLE) == "finished")
+    marks = (
+        values == 1 for values in results.data_vars.values() if values.attrs.get(ROLE) == "finished"
+    )
     finished = next(marks, True)
     columns[unused("runs")] = (failed.notnull() & finished).sum(over)
     columns["failed"] = failed.fillna(1).sum(over).astype(int)
 
     table = xr.Dataset(columns).reset_coords(drop=True)
-    table = Summary(table.to_dataframe() if table.dims else table.expand_dims(row=["all"]).to_dataframe())
+    table = Summary(
+        table.to_dataframe() if table.dims else table.expand_dims(row=["all"]).to_dataframe()
+    )
     if "comparator" in results.attrs:
         table.attrs["comparator"] = results.attrs["comparator"]
     if uncertain.any():
         table.attrs["warning"] = (
-            f"The regret of {int(uncertain.sum())} runs is uncertain: the comparator failed, or its gap is over 1% "
-            "of its cost."
+            f"The regret of {int(uncertain.sum())} runs is uncertain: the comparator failed, or "
+            "its gap is over 1% of its cost."
         )
     return table
 
@@ -104,7 +111,10 @@ def mean_and_error(values: xr.DataArray, over: str) -> tuple[xr.DataArray, xr.Da
 
 
 def _scalar_results(results: xr.Dataset) -> list[str]:
-    """The variables with one value per run, less the bookkeeping. A name alone does not make one bookkeeping."""
+    """The variables with one value per run, less the bookkeeping.
+
+    A name alone does not make one bookkeeping.
+    """
     roles = {str(name): values.attrs.get(ROLE) for name, values in results.data_vars.items()}
     bookkeeping = {"failed", *(name for name, role in roles.items() if role)}
     if "comparator" in results.attrs:

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import xarray as xr
 
-from .._arrays import as_callable, as_count
-from .._files import FilePath
+from ..core._arrays import as_callable, as_count
+from ..core._files import FilePath
 from ._axes import as_grid
 from ._batches import Arrays, Tick, progress_bar, run_batches, run_batches_here
 from ._checkpoints import Batch, Checkpoints
@@ -33,21 +33,29 @@ def sweep(
 ) -> xr.Dataset:
     """Evaluate `fn(**point)` at every point of the grid, on all cores, devices and processes.
 
-    Numbers, arrays and modules of one shape share a compiled program. Sizes, strings and other shapes get one
-    each, and so do whole numbers whose arithmetic would otherwise differ from Python's.
+    Numbers, arrays and modules of one shape share a compiled program. Sizes, strings and other
+    shapes get one each, and so do whole numbers whose arithmetic would otherwise differ from
+    Python's.
 
     Args:
-        fn: A JAX function that returns a number or array (stored as `value`), a `Rollout` (as `total_cost`
-            and its fault), or a dict of these.
-        folder: Keeps each finished batch, so that the same call resumes, also after an upgrade, and at the end
-            `results.nc`. Another experiment's folder is refused. `load_sweep` reads it at any time.
+        fn: A JAX function that returns a number or array (stored as `value`), a `Rollout` (as
+            `total_cost` and its fault), or a dict of these.
+        folder: Keeps each finished batch, so that the same call resumes, also after an upgrade, and
+            at the end `results.nc`. Another experiment's folder is refused. `load_sweep` reads it
+            at any time.
         batch_size: Points per compiled call; by default what fits.
         progress: Whether to show a progress bar; by default in a terminal or notebook.
-        **axes: Each a list, range or array, or a dict of labels and values. `seed=n` means `range(n)`.
+        **axes: Each a list, range or array, or a dict of labels and values. `seed=n` means
+            `range(n)`.
 
     Returns:
-        The outputs over the axes, and `failed`, which marks a fault or an output that is not finite. NaN is
-        stored as infinity, so that no mean can skip it.
+        The outputs over the axes, and `failed`, which marks a fault or an output that is not
+        finite. NaN is stored as infinity, so that no mean can skip it.
+
+    Examples:
+        >>> grid = jc.sweep(lambda gain, power: gain**power, gain=[1.0, 2.0], power=[2.0, 3.0])
+        >>> grid.value.sel(gain=2.0, power=3.0).item()
+        8.0
     """
     study = _Sweep(fn, axes, folder, batch_size)
     # Whatever can fail in one process alone happens where the others hear of it.
@@ -65,7 +73,9 @@ def sweep(
             study.finish(block, table, tick)
 
     results = table.dataset()
-    results.attrs = provenance(dict(fn=study.fn, axes={axis.name: axis.values for axis in study.grid}))
+    results.attrs = provenance(
+        dict(fn=study.fn, axes={axis.name: axis.values for axis in study.grid})
+    )
     in_every_process(lambda: study.save(results))
     return results
 
@@ -73,7 +83,13 @@ def sweep(
 class _Sweep:
     """One call of `sweep`, in one process."""
 
-    def __init__(self, fn: Function, axes: Mapping[str, object], folder: FilePath | None, batch_size: int | None):
+    def __init__(
+        self,
+        fn: Function,
+        axes: Mapping[str, object],
+        folder: FilePath | None,
+        batch_size: int | None,
+    ):
         self.fn = fn
         self.axes = axes
         self.folder = folder
@@ -91,7 +107,8 @@ class _Sweep:
         self.blocks = blocks_of(self.fn, self.grid)
         self.layout = layout_of(self.blocks, self.grid)
         self.layout.check()
-        # From the whole block, so that a resumed sweep has the same batches, and so the same round-off.
+        # From the whole block, so that a resumed sweep has the same batches, and so the same
+        # round-off.
         self.sizes = {block: block.batch_size(self.batch_size) for block in self.blocks}
         if self.checkpoints is not None:
             check_storable(self.layout.outline())
@@ -152,7 +169,13 @@ class _Sweep:
             tick(1)
             return results
 
-        run_batches(work, waiting, self.sizes[block], tick, lambda lanes, results: table.keep(points[lanes], results))
+        run_batches(
+            work,
+            waiting,
+            self.sizes[block],
+            tick,
+            lambda lanes, results: table.keep(points[lanes], results),
+        )
 
     def save(self, results: xr.Dataset) -> None:
         if self.checkpoints is not None and jax.process_index() == 0:

@@ -1,7 +1,8 @@
 """Whether a traced program computes with an axis's whole numbers as Python would.
 
-Python's integers never overflow, and JAX's wrap around without a word. So each scalar integer that comes from the
-axes is followed through the program, as the interval of the values that Python would give it.
+Python's integers never overflow, and JAX's wrap around without a word. So each scalar integer that
+comes from the axes is followed through the program, as the interval of the values that Python would
+give it.
 """
 
 import itertools
@@ -15,12 +16,15 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 Interval = tuple[int, int]
 
-_FAR = 2**128  # Beyond every dtype. A larger number counts as unknown, so that powers of powers stay cheap.
+_FAR = (
+    2**128
+)  # Beyond every dtype. A larger number counts as unknown, so that powers of powers stay cheap.
 
 _UNKNOWN = (-_FAR, _FAR)
 _FEW = 64  # An axis of up to this many values can be followed one value at a time.
 
-# These give the right low bits even after an overflow, so their result is right if it is in range again.
+# These give the right low bits even after an overflow, so their result is right if it is in range
+# again.
 _MODULAR = {"add", "sub", "mul", "neg", "integer_pow", "select_n"}
 
 
@@ -35,8 +39,14 @@ class _Differs(Exception):
 
 
 def unsafe_axes(jaxpr: Jaxpr, values: Mapping[str, np.ndarray]) -> frozenset[str]:
-    """The axes behind an operation that could differ from Python's. `values` are the first arguments'."""
-    spans = [_Span((int(each.min()), int(each.max())), frozenset([name])) for name, each in values.items()]
+    """The axes behind an operation that could differ from Python's.
+
+    `values` are the first arguments'.
+    """
+    spans = [
+        _Span((int(each.min()), int(each.max())), frozenset([name]))
+        for name, each in values.items()
+    ]
     try:
         _require_in_range(jaxpr.outvars, _follow(jaxpr, spans))
     except _Differs as found:
@@ -50,7 +60,10 @@ def unsafe_axes(jaxpr: Jaxpr, values: Mapping[str, np.ndarray]) -> frozenset[str
 
 
 def _follow(jaxpr: Jaxpr, arguments: Sequence[_Span | None]) -> list[_Span | None]:
-    """The spans of the results. None stands for a value that would be JAX's even if the axes were Python's."""
+    """The spans of the results.
+
+    None stands for a value that would be JAX's even if the axes were Python's.
+    """
     spans: dict[Var, _Span | None] = dict(zip(jaxpr.invars, arguments, strict=False))
 
     def read(atom: Var | Literal) -> _Span | None:
@@ -58,7 +71,10 @@ def _follow(jaxpr: Jaxpr, arguments: Sequence[_Span | None]) -> list[_Span | Non
 
     for previous, equation in zip([None, *jaxpr.eqns], jaxpr.eqns, strict=False):
         operands = [read(atom) for atom in equation.invars]
-        if previous and (previous.primitive.name, equation.primitive.name) == ("mul", "shift_right_logical"):
+        if previous and (previous.primitive.name, equation.primitive.name) == (
+            "mul",
+            "shift_right_logical",
+        ):
             _check_power(read(previous.outvars[0]), operands[0])
         if any(operands):
             spans.update(zip(equation.outvars, _apply(equation, operands), strict=False))
@@ -70,12 +86,16 @@ def _constant(literal: Literal) -> _Span | None:
     if limits is None:
         return None
     value = int(literal.val)
-    maybe_negative = limits[0] == 0 and value > limits[1] // 2 + 1  # Beside an unsigned number, JAX wraps -1.
+    maybe_negative = (
+        limits[0] == 0 and value > limits[1] // 2 + 1
+    )  # Beside an unsigned number, JAX wraps -1.
     return _Span(_UNKNOWN if maybe_negative else (value, value), frozenset())
 
 
 def _check_power(squared_base: _Span | None, exponent: _Span | None) -> None:
-    """JAX takes a power by squaring the base and halving the exponent, six times only: its 2**64 is 1."""
+    """JAX takes a power by squaring the base and halving the exponent, six times only: its 2**64 is
+    1.
+    """
     if squared_base is None or exponent is None or not (squared_base.axes | exponent.axes):
         return
     if _size(squared_base.interval) > 1 and exponent.interval[1] >= 64:
@@ -114,7 +134,9 @@ def _apply(equation: JaxprEqn, operands: list[_Span | None]) -> list[_Span | Non
     return [_Span((low, high) if _size((low, high)) < _FAR else _UNKNOWN, axes)]
 
 
-def _bodies(equation: JaxprEqn, operands: list[_Span | None]) -> Iterator[tuple[Jaxpr, list[_Span | None]]]:
+def _bodies(
+    equation: JaxprEqn, operands: list[_Span | None]
+) -> Iterator[tuple[Jaxpr, list[_Span | None]]]:
     """The programs inside an operation, such as a loop's body, which may close over an axis."""
     params = equation.params
     if equation.primitive.name == "while":
@@ -141,7 +163,12 @@ def _require_in_range(atoms: Sequence[Var | Literal], spans: Sequence[_Span | No
     from_axes = [span for span in spans if span and span.axes]
     for atom, span in zip(atoms, spans, strict=True):
         limits = _limits(atom)
-        if span and limits and from_axes and not limits[0] <= span.interval[0] <= span.interval[1] <= limits[1]:
+        if (
+            span
+            and limits
+            and from_axes
+            and not limits[0] <= span.interval[0] <= span.interval[1] <= limits[1]
+        ):
             raise _Differs(span) if span.axes else _Differs(*from_axes)
 
 
@@ -182,7 +209,9 @@ def _power(base: Interval, exponent: Interval) -> Interval:
 
 
 def _quotient(dividend: Interval, divisor: Interval) -> Interval:
-    return _at_corners(lambda a, b: abs(a) // max(abs(b), 1) * (1 if a * b > 0 else -1))(dividend, divisor)
+    return _at_corners(lambda a, b: abs(a) // max(abs(b), 1) * (1 if a * b > 0 else -1))(
+        dividend, divisor
+    )
 
 
 def _remainder(dividend: Interval, divisor: Interval) -> Interval:
@@ -196,12 +225,18 @@ def _bitwise(*intervals: Interval) -> Interval:
     return -top if low < 0 else 0, top - 1
 
 
-def _exact_or(function: Callable[[int, int], int], bound: Callable[..., Interval]) -> Callable[..., Interval]:
+def _exact_or(
+    function: Callable[[int, int], int], bound: Callable[..., Interval]
+) -> Callable[..., Interval]:
     """The function's own result for single values, and otherwise a bound."""
 
     def rule(left: Interval, right: Interval) -> Interval:
         single = left[0] == left[1] and right[0] == right[1]
-        return _at_corners(lambda a, b: int(function(a, b)))(left, right) if single else bound(left, right)
+        return (
+            _at_corners(lambda a, b: int(function(a, b)))(left, right)
+            if single
+            else bound(left, right)
+        )
 
     return rule
 

@@ -1,19 +1,28 @@
-"""Increasing sequences of quadratic norms x' N(G) x, where G sums the outer products of the gradients."""
+"""Increasing sequences of quadratic norms x' N(G) x, where G sums the outer products of the
+gradients.
+"""
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PyTree
 
-from .._arrays import as_callable
-from .._lanes import rarely
-from .._linalg import identity_like, symmetric_root
-from ..domains._metrics import Diagonal, Factor, Factored, Metric, add_diagonal, add_rows, check_dense, factor
-
-Vector = Float[Array, " d"]
+from .._backend import rarely
+from ..core._arrays import as_callable
+from ..core._linalg import Vector, identity_like, symmetric_root
+from ..domains._metrics import (
+    Diagonal,
+    Factor,
+    Factored,
+    Metric,
+    add_diagonal,
+    add_rows,
+    check_dense,
+    factor,
+)
 
 _ADVICE = 'use the "diagonal" geometry'
 
@@ -22,15 +31,18 @@ class Geometry(eqx.Module):
     """Keeps N(G) up to date, for gradients of length at most 1."""
 
     @abc.abstractmethod
-    def init(self, like: Vector) -> Any:
+    def init(self, like: Vector) -> PyTree:
         """The state for G = 0."""
 
     @abc.abstractmethod
-    def update(self, state: Any, gradient: Vector, shrink: Float[Array, ""]) -> Any:
-        """The state for shrink^2 (G + gradient gradient'). `shrink` is below 1 only when the scale rises."""
+    def update(self, state: PyTree, gradient: Vector, shrink: Float[Array, ""]) -> PyTree:
+        """The state for shrink^2 (G + gradient gradient').
+
+        `shrink` is below 1 only when the scale rises.
+        """
 
     @abc.abstractmethod
-    def metric(self, state: Any) -> Metric: ...
+    def metric(self, state: PyTree) -> Metric: ...
 
 
 class _Static(Geometry):
@@ -67,11 +79,19 @@ class _Full(Geometry):
         return jnp.eye(len(like), dtype=like.dtype) / 2**0.5
 
     def update(self, state: Factor, gradient: Vector, shrink: Array) -> Factor:
-        V = add_rows(state, gradient[None])[0]
-        return rarely(shrink < 1, lambda: add_diagonal(V, jnp.full(len(V), 2 * (1 - shrink**2)), shrink**2), V)
+        V = add_rows(state, gradient[None]).V
+        return rarely(
+            shrink < 1, lambda: add_diagonal(V, jnp.full(len(V), 2 * (1 - shrink**2)), shrink**2), V
+        )
 
     def metric(self, state: Factor) -> Metric:
         return Factored(state)
+
+
+class SumState(NamedTuple):
+    G: Float[Array, "d d"]
+    rounds: Int[Array, ""]
+    metric: Metric
 
 
 class _FromSum(Geometry):
@@ -80,17 +100,17 @@ class _FromSum(Geometry):
     @abc.abstractmethod
     def norm_of(self, G: Float[Array, "d d"], rounds: Array) -> Metric: ...
 
-    def init(self, like: Vector) -> Any:
+    def init(self, like: Vector) -> SumState:
         check_dense(len(like), "this geometry", _ADVICE)
         G = jnp.zeros((len(like), len(like)), like.dtype)
-        return G, jnp.int32(0), self.norm_of(G, jnp.int32(0))
+        return SumState(G, jnp.int32(0), self.norm_of(G, jnp.int32(0)))
 
-    def update(self, state: Any, gradient: Vector, shrink: Array) -> Any:
-        G, rounds = shrink**2 * (state[0] + jnp.outer(gradient, gradient)), state[1] + 1
-        return G, rounds, self.norm_of(G, rounds)
+    def update(self, state: SumState, gradient: Vector, shrink: Array) -> SumState:
+        G = shrink**2 * (state.G + jnp.outer(gradient, gradient))
+        return SumState(G, state.rounds + 1, self.norm_of(G, state.rounds + 1))
 
-    def metric(self, state: Any) -> Metric:
-        return state[2]
+    def metric(self, state: SumState) -> Metric:
+        return state.metric
 
 
 class _AdaGrad(_FromSum):
@@ -101,9 +121,12 @@ class _AdaGrad(_FromSum):
 
 
 class QuadraticNorms(_FromSum):
-    """Your own norms: `function(G, t)` gives the matrix, or its diagonal, after t rounds.
+    """Norms of your own, as the geometry of `ParameterFree`.
 
-    It must be positive definite, and must not shrink in the semidefinite order as G and t grow.
+    Args:
+        function: `function(G, t)` gives the matrix, or its diagonal, after t rounds whose
+            gradients' outer products sum to G. It must be positive definite, and must not shrink
+            in the semidefinite order as G and t grow.
     """
 
     function: Callable[[Array, Array], Array]
@@ -114,7 +137,9 @@ class QuadraticNorms(_FromSum):
     def norm_of(self, G: Float[Array, "d d"], rounds: Array) -> Metric:
         norm = jnp.asarray(self.function(G, rounds), G.dtype)
         if norm.shape not in (G.shape, G.shape[:1]):
-            raise ValueError(f"function must return shape {G.shape} or {G.shape[:1]}, but returns {norm.shape}")
+            raise ValueError(
+                f"function must return shape {G.shape} or {G.shape[:1]}, but returns {norm.shape}"
+            )
         return Diagonal(norm) if norm.ndim == 1 else factor(norm)
 
 
@@ -125,5 +150,7 @@ def as_geometry(geometry: str | Geometry) -> Geometry:
     if isinstance(geometry, Geometry):
         return geometry
     if not isinstance(geometry, str) or geometry not in _NAMED:
-        raise ValueError(f"geometry must be one of {list(_NAMED)} or a QuadraticNorms, but is {geometry!r}")
+        raise ValueError(
+            f"geometry must be one of {list(_NAMED)} or a QuadraticNorms, but is {geometry!r}"
+        )
     return _NAMED[geometry]

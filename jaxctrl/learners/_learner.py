@@ -1,96 +1,210 @@
 """The losses that learners meet, and the interface that they share."""
 
 import abc
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from .._compiled import precise
-from .._lanes import rarely
-from .._linalg import sum_taps
-from .._stages import Stage, weigh
-from .._status import Fault, StepInfo, fault_if
-from ..domains._domain import Domain, Projection
+from .._backend import entry, precise, rarely, stack_of_one
+from ..core._linalg import Scalar
+from ..core._stages import Stage, weigh
+from ..core._status import StepInfo, as_info
+from ..domains._domain import Domain
 
+State = TypeVar("State")
 Params = Float[Array, "*shape"]
+Loss = Callable[[Array], Array]  # From parameters to one number.
 
 
 class AffineLoss(eqx.Module):
-    """params -> cost(offset + matrix @ params.ravel()).
+    """The loss params -> cost(offset + matrix @ params.ravel()), which a controller's learner
+    meets.
 
-    `energy`, if given, is what `energies` will come to once a delayed response has played out.
+    Attributes:
+        cost: A convex function of the stacked vector [y; u].
+        offset: That vector with zero parameters.
+        matrix: The effect on it of the flattened parameters.
+        energy: If given, what the squares of the matrix, weighted by the cost's curvature and
+            summed over its rows and the taps, will come to once a delayed response has played out.
+        unweighted_energy: The same without the weights.
+        key: A random key for this round, if the learner `is_random`.
     """
 
     cost: Stage
-    offset: Float[Array, " p"]
-    matrix: Float[Array, "p d"]
-    energy: Float[Array, " groups"] | None = None
+    offset: Float[Array, "*rounds p"]
+    matrix: Float[Array, "*rounds p d"]
+    energy: Float[Array, "*rounds groups"] | None = None
+    unweighted_energy: Float[Array, "*rounds groups"] | None = None
+    key: Array | None = None
 
     @precise
-    def __call__(self, params: Params) -> Float[Array, ""]:
+    def __call__(self, params: Params) -> Scalar:
         return self.cost(self.offset + self.matrix @ params.ravel())
 
     def whitened(self) -> Float[Array, "p d"]:
+        """The matrix times the root of the cost's curvature."""
         return weigh(self.cost.root, self.matrix)
 
-    @precise
-    def energies(self, rows: Float[Array, "p d"], taps: int) -> Float[Array, " groups"]:
-        """The squared size of `rows`, summed over the parameters' first axis, which has length `taps`."""
-        present = sum_taps(sum_taps(rows * rows).reshape(taps, -1))
-        return present if self.energy is None else jnp.maximum(present, self.energy)
+
+class Setting(NamedTuple):
+    """What a controller's builder knows of the losses to come. Read it by name.
+
+    Attributes:
+        shape: The shape of the parameters.
+        strongly_convex: Whether the cost is.
+        curvature_ratio: The least eigenvalue of the cost's Hessian over the largest.
+        settling: The loop's time constant: about how many rounds a change takes to show.
+    """
+
+    shape: tuple[int, ...]
+    strongly_convex: bool
+    curvature_ratio: Scalar
+    settling: Scalar
 
 
-class Rounds(NamedTuple):
-    """Several updates at once. They count only if `exact`; otherwise they must be made one at a time."""
+class Updates(NamedTuple):
+    """Several rounds of learning.
 
-    path: Float[Array, "rounds *shape"]  # The parameters after each round.
-    state: Any
+    Attributes:
+        path: The parameters after each round.
+        state: The learner's state after the last.
+        info: A report for each round.
+        exact: Whether they count. If not, the rounds are taken again one at a time.
+    """
+
+    path: Float[Array, "rounds *shape"]
+    state: PyTree
     info: StepInfo
     exact: Bool[Array, ""]
 
+    def played(self, first: Params) -> Float[Array, "rounds *shape"]:
+        """The parameters that each round began with."""
+        return jnp.concatenate([first[None], self.path[:-1]])
 
-class Learner(eqx.Module):
-    """An online learner. `loss` is a differentiable function of the parameters, such as an `AffineLoss`."""
+
+class Learner(eqx.Module, Generic[State]):
+    """An online learner. Subclass it and define `init` and `update`.
+
+    The other hooks pass through to any learners among the fields, so a wrapper that only forwards
+    those two changes nothing.
+
+    Examples:
+        >>> class SignDescent(jc.Learner):
+        ...     rate: float
+        ...
+        ...     def init(self, params):
+        ...         return ()
+        ...
+        ...     def update(self, state, params, loss, domain):
+        ...         step = self.rate * jnp.sign(jax.grad(loss)(params))
+        ...         projection = domain.nearest(params - step)
+        ...         return projection.point, state, projection.info
+        >>> controller = jc.drc(jc.LinearSystem(0.5, 1.0), jc.Quadratic(1.0, 1.0), SignDescent(0.01))
+    """
+
+    @abc.abstractmethod
+    def init(self, params: Params) -> State:
+        """Begin learning.
+
+        Args:
+            params: The first parameters.
+
+        Returns:
+            The state before the first round: a pytree of arrays, whose shapes and dtypes stay.
+        """
+
+    @abc.abstractmethod
+    def update(
+        self, state: State, params: Params, loss: Any, domain: Domain
+    ) -> tuple[Params, State, StepInfo]:
+        """Learn from one round.
+
+        Args:
+            state: The state so far.
+            params: The parameters that were played.
+            loss: A differentiable function of the parameters. From a controller or `play` it is
+                an `AffineLoss`.
+            domain: The set to stay in, with `domain.nearest`.
+
+        Returns:
+            The parameters for the next round, the new state, and a report.
+        """
+
+    def update_many(self, state: State, params: Params, losses: PyTree, domain: Domain) -> Updates:
+        """`update` for each of a stack of losses. Override it where there is a quicker way.
+
+        Args:
+            state: The state so far.
+            params: The parameters of the first round.
+            losses: Losses whose leaves have a leading axis of rounds.
+            domain: The set to stay in.
+
+        Returns:
+            What `update` would have given, up to rounding.
+        """
+        return one_by_one(self, state, params, losses, domain)
+
+    def adapted(self, setting: Setting) -> Self:
+        """Hear from a controller's builder, once. Raise `ValueError` to refuse.
+
+        Args:
+            setting: What is known of the losses to come.
+
+        Returns:
+            The learner to use.
+        """
+        adapt = lambda node: node.adapted(setting) if self._holds(node) else node
+        return jax.tree.map(adapt, self, is_leaf=self._holds)
 
     @property
     def self_tuning(self) -> bool:
-        """Whether it sets its own pace. If the user sets it, a controller leaves the consequences alone."""
-        return False
+        """Whether it sets its own pace.
 
-    @abc.abstractmethod
-    def init(self, params: Params) -> Any:
-        """The state before the first round."""
+        If so, and with no constraint, its controller is guarded.
+        """
+        inner = self._inner()
+        return bool(inner) and all(learner.self_tuning for learner in inner)
 
-    @abc.abstractmethod
-    def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
-        """The parameters for the next round, the new state, and a report."""
+    @property
+    def is_random(self) -> bool:
+        """Whether it draws random numbers. If so, each loss has a `key` of its own."""
+        return any(learner.is_random for learner in self._inner())
 
-    @precise
-    def update_many(self, state: Any, params: Params, losses: Any, domain: Domain) -> Rounds:
-        """`update` for each of a stack of losses. Override it where there is a quicker way."""
+    def _holds(self, node: object) -> bool:
+        return isinstance(node, Learner) and node is not self
 
-        def step(carry: tuple[Params, Any], loss: Any) -> tuple[tuple[Params, Any], tuple[Params, StepInfo]]:
-            params, state, info = self.update(carry[1], carry[0], loss, domain)
-            return (params, state), (params, info)
+    def _inner(self) -> list["Learner[Any]"]:
+        return [node for node in jax.tree.leaves(self, self._holds) if self._holds(node)]
 
+
+@precise
+def one_by_one(
+    learner: Learner[State], state: State, params: Params, losses: PyTree, domain: Domain
+) -> Updates:
+    """The definition of `update_many`."""
+
+    def step(carry: tuple[Params, State], loss: PyTree) -> tuple[PyTree, PyTree]:
+        params, state, info = learner.update(carry[1], carry[0], loss, domain)
+        return (params, state), (params, as_info(info))
+
+    if len(jax.tree.leaves(losses)[0]) == 1:  # With no loop, rare branches stay at the top.
+        (_, state), outputs = step((params, state), entry(losses, 0))
+        path, info = stack_of_one(outputs)
+    else:
         (_, state), (path, info) = lax.scan(step, (params, state), losses)
-        return Rounds(path, state, info, jnp.bool_(True))
+    return Updates(path, state, info, jnp.bool_(True))
 
 
-def unprojected_rounds(path: Array, state: Any, domain: Domain, interrupted: Array | bool = False) -> Rounds:
+def unprojected_updates(
+    path: Array, state: PyTree, domain: Domain, interrupted: Array | bool = False
+) -> Updates:
     """Rounds taken without projecting, which are exact if they never left the domain."""
-    far = jnp.sum(path.reshape(len(path), -1) ** 2, 1).max() >= domain.inradius(path.shape[1:]) ** 2
+    squared_lengths = jnp.sum(path.reshape(len(path), -1) ** 2, 1)
+    far = squared_lengths.max() >= domain.inradius(path.shape[1:]) ** 2
     left = rarely(far, lambda: jax.vmap(domain.may_exclude)(path).any(), jnp.bool_(False))
-    return Rounds(path, state, StepInfo.quiet(len(path)), ~(left | interrupted))
-
-
-def info_of(projection: Projection) -> StepInfo:
-    return StepInfo(fault_if(~projection.report.converged, Fault.PROJECTION_FAILED), projection.report.active)
-
-
-def taps_of(params: Params) -> int:
-    return len(params) if params.ndim else 1
+    return Updates(path, state, StepInfo.quiet(len(path)), ~(left | interrupted))

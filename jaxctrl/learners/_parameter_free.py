@@ -1,58 +1,99 @@
-"""Parameter-free learning with varying norms (Cutkosky 2020): a bettor picks the length, FTRL the direction.
+"""Parameter-free learning with varying norms (Cutkosky 2020): a bettor picks the length, FTRL the
+direction.
 
-Everything is held in units of `scale`, the largest gradient so far, so no state depends on the losses' units.
+Everything is held in units of `scale`, the largest gradient so far, so no state depends on the
+losses' units.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from .._arrays import Values, as_optional_positive, as_positive, cast, divide, expect, norm
-from .._compiled import compiled, precise
-from .._status import StepInfo
+from .._backend import cast, compiled, precise
+from ..core._arrays import Values, as_optional_positive, as_positive, divide, expect, norm
+from ..core._linalg import Scalar, Vector
+from ..core._status import StepInfo
 from ..domains._domain import Domain, Unconstrained
 from ..domains._metrics import Metric
 from ._coin import CoinBettor
 from ._geometry import Geometry, as_geometry
-from ._learner import Learner, Params, info_of
-
-Vector = Float[Array, " d"]
+from ._learner import Learner, Loss, Params
 
 
 class VaryingNormFTRL(NamedTuple):
-    """Follow the regularised leader on the unit ball of a norm that grows (the paper's Lemma 3)."""
+    """Follow the regularised leader on the unit ball of a norm that grows (the paper's Lemma 3).
 
-    total: Vector  # The sum of the gradients.
-    energy: Float[Array, ""]  # The sum of their squared dual norms.
+    Attributes:
+        total: The sum of the gradients.
+        energy: The sum of their squared dual norms.
+    """
+
+    total: Vector
+    energy: Scalar
 
     @staticmethod
     def start(like: Vector) -> "VaryingNormFTRL":
+        """The learner before its first round.
+
+        Args:
+            like: A vector of the gradients' size and dtype.
+
+        Returns:
+            A learner that plays zero.
+        """
         return VaryingNormFTRL(jnp.zeros_like(like), jnp.zeros((), like.dtype))
 
     def update(self, gradient: Vector, metric: Metric) -> "VaryingNormFTRL":
-        """Take a gradient of dual norm at most 1 in the metric that was played in."""
-        return VaryingNormFTRL(self.total + gradient, self.energy + jnp.sum(metric.whiten(gradient) ** 2))
+        """Take in a gradient.
+
+        Args:
+            gradient: Of dual norm at most 1.
+            metric: The `Diagonal` or `Factored` that was played in.
+
+        Returns:
+            The learner for the next round.
+        """
+        energy = self.energy + jnp.sum(metric.whiten(gradient) ** 2)
+        return VaryingNormFTRL(self.total + gradient, energy)
 
     def play(self, metric: Metric) -> Vector:
-        return -metric.solve(self.total) / jnp.maximum(jnp.sqrt(2 * (1 + self.energy)), norm(metric.whiten(self.total)))
+        """Choose this round's point.
+
+        Args:
+            metric: This round's norm.
+
+        Returns:
+            A point in its unit ball.
+        """
+        length = norm(metric.whiten(self.total))
+        return -metric.solve(self.total) / jnp.maximum(jnp.sqrt(2 * (1 + self.energy)), length)
 
 
 class ParameterFreeState(NamedTuple):
     origin: Params
     scale: Float[Array, ""]
-    norms: Any
+    norms: PyTree
     bettor: CoinBettor
     leader: VaryingNormFTRL
     direction: Vector
     multiplier: Vector  # The last projection's outward normal.
 
 
-class ParameterFree(Learner):
-    """A learner with no step size, for any convex loss. See `parameter_free` for the arguments."""
+class ParameterFree(Learner[ParameterFreeState]):
+    """A learner with no step size, for any convex loss (Cutkosky 2020).
+
+    Args:
+        geometry: "full" (O(d^2) a step), "adagrad" (O(d^3)), "diagonal" or "static" (O(d)), or
+            `QuadraticNorms`.
+        initial_wealth: The size of the first moves, in the parameters' units. It matters only
+            logarithmically.
+        lipschitz: A bound on the gradient's norm. A larger gradient is clipped and raises the
+            bound. With none, the iterates do not depend on the scale of the loss.
+    """
 
     geometry: Geometry
     initial_wealth: Float[Array, ""]
@@ -65,10 +106,8 @@ class ParameterFree(Learner):
         initial_wealth: Values = 1.0,
         lipschitz: Values | None = None,
     ) -> None:
-        self.geometry, self.initial_wealth = (
-            as_geometry(geometry),
-            as_positive(initial_wealth, "initial_wealth"),
-        )
+        self.geometry = as_geometry(geometry)
+        self.initial_wealth = as_positive(initial_wealth, "initial_wealth")
         self.lipschitz = as_optional_positive(lipschitz, "lipschitz")
 
     @property
@@ -77,29 +116,35 @@ class ParameterFree(Learner):
 
     @precise
     def init(self, params: Params) -> ParameterFreeState:
-        own, zero = cast(self, params.dtype), jnp.zeros(params.size, params.dtype)
+        own = cast(self, params.dtype)
+        zero = jnp.zeros(params.size, params.dtype)
         scale = jnp.zeros((), params.dtype) if own.lipschitz is None else own.lipschitz
-        bettor, leader = CoinBettor.start(own.initial_wealth), VaryingNormFTRL.start(zero)
-        return ParameterFreeState(params, scale, self.geometry.init(zero), bettor, leader, zero, zero)
+        bettor = CoinBettor.start(own.initial_wealth)
+        leader = VaryingNormFTRL.start(zero)
+        return ParameterFreeState(
+            params, scale, self.geometry.init(zero), bettor, leader, zero, zero
+        )
 
     @precise
-    def update(self, state: Any, params: Params, loss: Any, domain: Domain) -> tuple[Params, Any, StepInfo]:
+    def update(
+        self, state: ParameterFreeState, params: Params, loss: Loss, domain: Domain
+    ) -> tuple[Params, ParameterFreeState, StepInfo]:
         return self.descend(state, jax.grad(loss)(params).ravel(), domain)
 
     @precise
-    def descend(self, state: ParameterFreeState, gradient: Vector, domain: Domain) -> tuple[Params, Any, StepInfo]:
+    def descend(
+        self, state: ParameterFreeState, gradient: Vector, domain: Domain
+    ) -> tuple[Params, ParameterFreeState, StepInfo]:
         """One round, given the gradient at the last iterate."""
         metric = self.geometry.metric(state.norms)
         gradient, scale, shrink = clip_gradient(gradient, state.scale, metric)
         surrogate = gradient
-        if not isinstance(domain, Unconstrained):
+        if domain.constrains:
             outward = divide(state.multiplier, norm(metric.whiten(state.multiplier)))
             surrogate = (gradient + norm(metric.whiten(gradient)) * outward) / 2
 
-        bettor, leader = (
-            state.bettor.update(surrogate @ state.direction),
-            state.leader.update(surrogate, metric),
-        )
+        bettor = state.bettor.update(surrogate @ state.direction)
+        leader = state.leader.update(surrogate, metric)
         # The deposit keeps a first gradient of round-off size from leaving the bettor penniless.
         deposit = self.initial_wealth.astype(scale.dtype) * (1 - shrink)
         bettor = bettor._replace(wealth=shrink * bettor.wealth + deposit)
@@ -110,16 +155,22 @@ class ParameterFree(Learner):
         direction = leader.play(metric)
         proposal = state.origin + (bettor.bet * direction).reshape(state.origin.shape)
         projection = domain.nearest(proposal, metric, state.multiplier)
-        state = ParameterFreeState(state.origin, scale, norms, bettor, leader, direction, projection.report.multiplier)
-        return projection.point, state, info_of(projection)
+        state = ParameterFreeState(
+            state.origin, scale, norms, bettor, leader, direction, projection.report.multiplier
+        )
+        return projection.point, state, projection.info
 
 
 def clip_gradient(gradient: Vector, scale: Array, metric: Metric) -> tuple[Vector, Array, Array]:
-    """The gradient clipped to the old scale and in its units, the new scale, and the ratio of old to new."""
+    """The gradient clipped to the old scale and in its units, the new scale, and the ratio of old
+    to new.
+    """
     largest = jax.lax.stop_gradient(abs(gradient).max())
     unit = divide(gradient, largest)  # Its square neither overflows nor underflows.
     # Only a user's norm can be smaller than the Euclidean one.
-    length = largest * jnp.maximum(norm(unit), norm(metric.whiten(unit)) * (1 - 16 * jnp.finfo(unit.dtype).eps))
+    length = largest * jnp.maximum(
+        norm(unit), norm(metric.whiten(unit)) * (1 - 16 * jnp.finfo(unit.dtype).eps)
+    )
     raised = jnp.maximum(scale, length)
     shrink = jnp.where(raised == scale, 1, divide(scale, raised))
     return jnp.where(scale == 0, 0, divide(gradient, raised)), raised, shrink
@@ -128,7 +179,9 @@ def clip_gradient(gradient: Vector, scale: Array, metric: Metric) -> tuple[Vecto
 class OptimizerState(NamedTuple):
     learner: ParameterFreeState
     iterate: Params
-    fault: Int[Array, ""]  # Fault.PROJECTION_FAILED once a projection has failed; the iterates are then NaN.
+    fault: Int[
+        Array, ""
+    ]  # Fault.PROJECTION_FAILED once a projection has failed; the iterates are then NaN.
 
 
 def parameter_free(
@@ -137,54 +190,82 @@ def parameter_free(
     initial_wealth: Values = 1.0,
     lipschitz: Values | None = None,
     domain: Domain | None = None,
-) -> optax.GradientTransformation:
-    """An optax optimiser with no learning rate, over any pytree. Put it last in a chain.
+) -> optax.GradientTransformationExtraArgs:
+    """`ParameterFree` as an optax optimiser, over any pytree. Put it last in a chain.
 
     Args:
-        geometry: "full" (O(d^2) a step), "adagrad" (O(d^3)), "diagonal" or "static" (O(d)), or `QuadraticNorms`.
-        initial_wealth: The size of the first moves, in the parameters' units. It matters only logarithmically.
-        lipschitz: A bound on the gradient's norm. A larger gradient is clipped and raises the bound. With
-            none, the iterates do not depend on the scale of the loss.
-        domain: A constraint on the parameters: on the array itself if there is one, else on all of them
-            flattened. Parameters that start outside move onto it with the first update.
+        geometry: As for `ParameterFree`.
+        initial_wealth: As for `ParameterFree`.
+        lipschitz: As for `ParameterFree`.
+        domain: A constraint on the parameters: on the array itself if there is one, else on all
+            of them flattened. Parameters that start outside move onto it with the first update.
+
+    Returns:
+        A transformation, which ignores extra arguments such as `value`.
+
+    Examples:
+        >>> optimizer = jc.parameter_free("full")
+        >>> params = jnp.zeros(3)
+        >>> state = optimizer.init(params)
+        >>> for _ in range(200):
+        ...     updates, state = optimizer.update(jnp.sign(params - 2), state, params)
+        ...     params = params + updates
+        >>> bool(abs(params - 2).max() < 1)
+        True
     """
     learner = ParameterFree(geometry, initial_wealth=initial_wealth, lipschitz=lipschitz)
     domain = Unconstrained() if domain is None else domain
     expect(domain, Domain, "domain", "a set such as Ball(1.0)")
 
-    def init(params: Any) -> OptimizerState:
+    def init(params: PyTree) -> OptimizerState:
         point = _joined(params, "params")
         domain.check(point.shape)
-        return OptimizerState(learner.init(cast(domain, point.dtype).nearest(point).point), point, jnp.int32(0))
+        origin = cast(domain, point.dtype).nearest(point).point
+        # A caller may donate the state and the parameters, so no two leaves may share a buffer.
+        return jax.tree.map(jnp.copy, OptimizerState(learner.init(origin), point, jnp.int32(0)))
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
+    ) -> tuple[PyTree, OptimizerState]:
         return _optimizer_step(learner, domain, updates, state, params)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 @compiled
-def _optimizer_step(learner: ParameterFree, domain: Domain, gradients: Any, state: OptimizerState, params: Any) -> Any:
-    gradient, dtype = _joined(gradients, "updates"), state.iterate.dtype
+def _optimizer_step(
+    learner: ParameterFree, domain: Domain, gradients: PyTree, state: OptimizerState, params: PyTree
+) -> tuple[PyTree, OptimizerState]:
+    gradient = _joined(gradients, "updates")
+    dtype = state.iterate.dtype
     if gradient.shape != state.iterate.shape:
-        raise ValueError(f"updates hold {gradient.size} numbers, but the parameters held {state.iterate.size}")
-    point, inner, info = learner.descend(state.learner, gradient.ravel().astype(dtype), cast(domain, dtype))
+        raise ValueError(
+            f"updates hold {gradient.size} numbers, but the parameters held {state.iterate.size}"
+        )
+    point, inner, info = learner.descend(
+        state.learner, gradient.ravel().astype(dtype), cast(domain, dtype)
+    )
     fault = jnp.maximum(state.fault, info.fault)
     point = jnp.where((fault == 0) & jnp.isfinite(inner.scale), point, jnp.nan)
     # Stepping from the real parameters keeps their rounding errors from adding up.
     change = point - (state.iterate if params is None else _joined(params, "params").astype(dtype))
-    pieces = ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), gradients))[1](change.ravel())
+    pieces = ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), gradients))[1](
+        change.ravel()
+    )
     like = gradients if params is None else params
     updates = jax.tree.map(lambda piece, leaf: piece.astype(jnp.result_type(leaf)), pieces, like)
     return updates, OptimizerState(inner, point, fault)
 
 
-def _joined(tree: Any, name: str) -> Array:
+def _joined(tree: PyTree, name: str) -> Array:
     """A lone array, or all the leaves flattened, in at least float32."""
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
     if not leaves or not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves):
         raise ValueError(
-            f"{name} must hold real floating-point arrays only: see eqx.filter(model, eqx.is_inexact_array)"
+            f"{name} must hold real floating-point arrays only: see eqx.filter(model, "
+            "eqx.is_inexact_array)"
         )
-    leaves = cast(leaves, jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in leaves) else jnp.float32)
+    leaves = cast(
+        leaves, jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in leaves) else jnp.float32
+    )
     return leaves[0] if len(leaves) == 1 else ravel_pytree(leaves)[0]

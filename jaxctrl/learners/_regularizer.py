@@ -1,102 +1,207 @@
 """Semi-ONS's regulariser: fixed, or following the scale of the signals; with optional forgetting.
 
-The metric is held as Lam = scale * (VV')^-1. Multiplying it by a number then costs nothing, and V stays
-near 1 whatever the signals' units. docs/settings.md states the rule.
+The metric is held as Lam = scale * (VV')^-1. Multiplying it by a number then costs nothing, and V
+stays near 1 whatever the signals' units. docs/settings.md states the rule.
 """
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arrays import divide
-from .._lanes import rarely
-from .._linalg import identity_like
-from .._signals import PAGE
+from .._backend import rarely
+from ..core._arrays import divide
+from ..core._linalg import Scalar, Vector, identity_like
 from ..domains._metrics import Factor, add_diagonal
 
-SETTLE_PAGE, REFINE_PAGE = 2, 8  # Pages after the (re)start at which the regulariser drops.
-SETTLED = 1 / 16
-GROUP_FLOOR = 1e-6  # Keeps a channel that carries only round-off from being amplified.
-JUMP = 16.0
+PERIOD = 32  # The regulariser changes only when this many rounds have passed, or on a restart.
+SETTLING_PERIOD = 2  # Periods after a (re)start at which it first drops.
+REFINING_PERIOD = 8  # The same for the second drop.
+SETTLED = 1 / 16  # Its size after the first drop, as a share of the peak energy.
+LEAST_SHARE = 1e-6  # Keeps a channel that carries only round-off from being amplified.
+JUMP = 16.0  # The rise in energy that restarts it.
+LONGEST_FADE = 0.99  # Under stronger forgetting than this, the peaks still fade no faster.
+
+Groups = Float[Array, " groups"]  # One number for each pair of an input and a feature channel.
+Flag = Bool[Array, ""]
 
 
 class Ridge(NamedTuple):
-    """The regulariser is scale * held, with scale = unit * decay."""
+    """The regulariser is unit * decay * diagonal."""
 
-    held: Float[Array, " groups"]
-    unit: Float[Array, ""]
-    decay: Float[Array, ""]
-    peak: Float[Array, " groups"]
-    ceiling: Float[Array, " groups"]  # An energy above it restarts the metric.
-    page: Int[Array, ""]
+    diagonal: Groups
+    unit: Scalar
+    decay: Scalar  # What forgetting has left since the last change.
+    peak: Groups  # The largest energy so far.
+    ceiling: Groups  # An energy above it restarts the metric.
+    period: Int[Array, ""]  # Since the last restart.
     rounds: Int[Array, ""]
 
 
-class Regularizer(eqx.Module):
-    value: Float[Array, ""] | None
-    caution: Float[Array, ""]
-    forgetting: Float[Array, ""] | None
+class Prepared(NamedTuple):
+    """The metric, ready for some rounds."""
 
-    def init(self, size: int, groups: int, dtype: jnp.dtype) -> tuple[Factor, Ridge]:
-        one, zeros = jnp.ones((), dtype), jnp.zeros(groups, dtype)
-        held = one if self.value is None else self.value.astype(dtype)
-        ridge = Ridge(zeros + held, one, one, zeros, zeros + jnp.inf, jnp.int32(0), jnp.int32(0))
-        return jnp.eye(size, dtype=dtype) / jnp.sqrt(held), ridge
+    V: Factor
+    ridge: Ridge
+    scales: Float[Array, " rounds"]
+    interrupted: Flag  # Whether it must change after the first, so that they cannot go together.
+
+
+class _Events(NamedTuple):
+    """What happens to the regulariser before a round. At most one does."""
+
+    restart: Flag  # The metric begins anew.
+    settle: Flag  # Its rows and columns are scaled, to lower the regulariser.
+    replace: Flag  # The regulariser in it is swapped for another.
+
+    @property
+    def any(self) -> Flag:
+        return self.restart | self.settle | self.replace
+
+
+class Regularizer(eqx.Module):
+    value: Scalar | None
+    caution: Scalar
+    forgetting: Scalar | None
+
+    def init(self, size: int, groups: int, dtype: DTypeLike) -> tuple[Factor, Ridge]:
+        one = jnp.ones((), dtype)
+        value = one if self.value is None else self.value.astype(dtype)
+        ridge = Ridge(
+            diagonal=jnp.full(groups, value),
+            unit=one,
+            decay=one,
+            peak=jnp.zeros(groups, dtype),
+            ceiling=jnp.full(groups, jnp.inf, dtype),
+            period=jnp.int32(0),
+            rounds=jnp.int32(0),
+        )
+        return jnp.eye(size, dtype=dtype) / jnp.sqrt(value), ridge
 
     def advance(
-        self, V: Factor, ridge: Ridge, energy: Float[Array, "rounds groups"], spread: Array, refined: float
-    ) -> tuple[Factor, Ridge, Float[Array, " rounds"], Bool[Array, ""]]:
-        """Prepare the metric for these rounds. Returns each round's scale, and whether the metric has to
-        change after the first round, in which case the rounds cannot be taken together."""
-        count, dtype = len(energy), V.dtype
-        turning = (ridge.rounds % PAGE == 0) & (ridge.rounds > 0)
-        interrupted = ridge.rounds % PAGE + count > PAGE
-        ahead = jnp.arange(1, count + 1, dtype=dtype)
-        fading = jnp.ones_like(ahead) if self.forgetting is None else self.forgetting**ahead
-        worn = turning & (ridge.decay < 0.5)
-        if self.value is not None:
-            if self.forgetting is not None:
-                lost = jnp.full(len(V), self.value * (1 - ridge.decay))
-                renew = lambda: add_diagonal(V, lost, ridge.decay)
-                V, ridge = rarely(worn, renew, V), ridge._replace(decay=jnp.where(worn, 1, ridge.decay))
-            decay = ridge.decay * fading
-            return V, ridge._replace(decay=decay[-1], rounds=ridge.rounds + count), decay, interrupted
+        self,
+        V: Factor,
+        ridge: Ridge,
+        energy: Float[Array, "rounds groups"],
+        spread: Scalar,
+        refined: float,
+    ) -> Prepared:
+        """Prepare the metric for rounds of these energies.
 
-        # With forgetting the peak fades too, so that a disturbance after a long silence counts as a jump.
-        lasting = 1.0 if self.forgetting is None else (jnp.maximum(self.forgetting, 0.99) ** ahead)[:, None]
-        peaks = lasting * jnp.maximum(ridge.peak[None], lax.cummax(energy / lasting))
-        totals = peaks.sum(-1)
-        faintest = jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps
-        totals = jnp.where(totals < faintest, 0, totals)
+        The Hessian may be `spread` times the metric's. `refined` is SETTLED's successor.
+        """
+        count = len(energy)
+        if self.value is None:
+            prepared = self._follow_energy(V, ridge, energy, spread, refined)
+        else:
+            prepared = self._keep_value(V, ridge, self.value, count)
+        crosses_a_period = ridge.rounds % PERIOD + count > PERIOD
+        return prepared._replace(
+            ridge=prepared.ridge._replace(rounds=ridge.rounds + count),
+            interrupted=prepared.interrupted | crosses_a_period,
+        )
 
-        silent = totals[0] == 0
-        restart = (ridge.rounds == 0) | (energy[0] > ridge.ceiling).any() | (silent & (ridge.page > 0))
-        page = jnp.where(restart | silent, 0, ridge.page + turning.astype(jnp.int32))
-        settle = turning & (page == SETTLE_PAGE)
-        shift = turning & (page == REFINE_PAGE) if self.forgetting is None else worn & (page > SETTLE_PAGE)
+    def _keep_value(self, V: Factor, ridge: Ridge, value: Scalar, count: int) -> Prepared:
+        """A fixed regulariser, topped up whenever forgetting has halved it."""
+        decay = ridge.decay
+        if self.forgetting is not None:
+            worn = _is_worn(ridge)
+            lost = jnp.full(len(V), value * (1 - decay))
+            V = rarely(worn, functools.partial(add_diagonal, V, lost, decay), V)
+            decay = jnp.where(worn, 1, decay)
+        decays = decay * self._fading(count)
+        return Prepared(V, ridge._replace(decay=decays[-1]), decays, jnp.bool_(False))
 
-        shares = jnp.maximum(divide(peaks[0], totals[0]), GROUP_FLOOR)
-        level = SETTLED if self.forgetting is not None else jnp.where(settle, SETTLED, refined).astype(dtype)
+    def _follow_energy(
+        self, V: Factor, ridge: Ridge, energy: Array, spread: Scalar, refined: float
+    ) -> Prepared:
+        peaks = self._peaks(ridge, energy)
+        totals = _audible(peaks.sum(-1))
+        total = totals[0]
+        events, period = self._events(ridge, energy[0], silent=total == 0)
+
+        shares = jnp.maximum(divide(peaks[0], total), LEAST_SHARE)
+        level = SETTLED
+        if self.forgetting is None:
+            level = jnp.where(events.settle, SETTLED, refined).astype(V.dtype)
         # A Hessian up to `spread` times the metric's would overshoot without the second term.
-        held = jnp.where(restart, self.caution, level * shares) + spread - 1
-        per_parameter = lambda groups: jnp.tile(groups, len(V) // len(groups))
+        diagonal = jnp.where(events.restart, self.caution, level * shares) + spread - 1
+        V = rarely(events.any, functools.partial(_changed, V, ridge, events, diagonal, total), V)
 
-        def retune() -> Factor:
-            keep = jnp.where(shift, divide(ridge.unit * ridge.decay, totals[0]), 1)
-            added = per_parameter(jnp.where(shift, held - keep * ridge.held, 0))
-            start = jnp.where(restart, identity_like(V), V)
-            rescaled = start * per_parameter(jnp.sqrt(jnp.where(restart, 1, ridge.held) / held))[:, None]
-            return rarely(shift, lambda: add_diagonal(V, added, keep), rescaled)
+        # While warming up, the unit follows the peak in every round, and nothing is forgotten.
+        warming = period < SETTLING_PERIOD
+        units = jnp.where(warming, totals, jnp.where(events.any, total, ridge.unit))
+        decay = jnp.where(events.any, 1, ridge.decay)
+        decays = jnp.where(warming, 1, decay * self._fading(len(energy)))
+        ceiling = jnp.where(events.any, JUMP * shares * total, ridge.ceiling)
+        ceiling = jnp.where(events.restart, jnp.inf, ceiling)
 
-        changed = restart | settle | shift
-        ceiling = jnp.where(restart, jnp.inf, jnp.where(changed, JUMP * shares * totals[0], ridge.ceiling))
-        warm = page < SETTLE_PAGE
-        unit = jnp.where(warm, totals, jnp.where(changed, totals[0], ridge.unit))
-        decay = jnp.where(warm, 1, jnp.where(changed, 1, ridge.decay) * fading)
-        interrupted |= (energy[1:] > ceiling[None]).any() | ((page > 0) & (totals[-1] == 0))
-        held_now = jnp.where(changed, held, ridge.held)
-        after = Ridge(held_now, unit[-1], decay[-1], peaks[-1], ceiling, page, ridge.rounds + count)
-        return rarely(changed, retune, V), after, unit * decay, interrupted
+        jumps_later = (energy[1:] > ceiling[None]).any()
+        falls_silent = (period > 0) & (totals[-1] == 0)
+        after = ridge._replace(
+            diagonal=jnp.where(events.any, diagonal, ridge.diagonal),
+            unit=units[-1],
+            decay=decays[-1],
+            peak=peaks[-1],
+            ceiling=ceiling,
+            period=period,
+        )
+        return Prepared(V, after, units * decays, jumps_later | falls_silent)
+
+    def _events(self, ridge: Ridge, energy: Groups, silent: Flag) -> tuple[_Events, Array]:
+        """What happens before this round, and the period that it is in."""
+        jumped = (energy > ridge.ceiling).any()
+        restart = (ridge.rounds == 0) | jumped | (silent & (ridge.period > 0))
+        turning = _is_turning(ridge)
+        period = jnp.where(restart | silent, 0, ridge.period + turning.astype(jnp.int32))
+        if self.forgetting is None:
+            replace = turning & (period == REFINING_PERIOD)
+        else:
+            replace = _is_worn(ridge) & (period > SETTLING_PERIOD)
+        return _Events(restart, turning & (period == SETTLING_PERIOD), replace), period
+
+    def _fading(self, count: int) -> Float[Array, " rounds"]:
+        """What forgetting leaves of the metric after each of the next rounds."""
+        ahead = jnp.arange(1, count + 1, dtype=self.caution.dtype)
+        return jnp.ones_like(ahead) if self.forgetting is None else self.forgetting**ahead
+
+    def _peaks(self, ridge: Ridge, energy: Array) -> Float[Array, "rounds groups"]:
+        """With forgetting they fade too, so that a disturbance after a silence counts as a jump."""
+        lasting = 1.0
+        if self.forgetting is not None:
+            ahead = jnp.arange(1, len(energy) + 1, dtype=energy.dtype)[:, None]
+            lasting = jnp.maximum(self.forgetting, LONGEST_FADE) ** ahead
+        return lasting * jnp.maximum(ridge.peak[None], lax.cummax(energy / lasting))
+
+
+def _is_turning(ridge: Ridge) -> Flag:
+    return (ridge.rounds % PERIOD == 0) & (ridge.rounds > 0)
+
+
+def _is_worn(ridge: Ridge) -> Flag:
+    return _is_turning(ridge) & (ridge.decay < 0.5)
+
+
+def _audible(energy: Array) -> Array:
+    """Zero where the energy is too faint to divide by."""
+    kind = jnp.finfo(energy.dtype)
+    return jnp.where(energy < kind.tiny / kind.eps, 0, energy)
+
+
+def _changed(V: Factor, ridge: Ridge, events: _Events, diagonal: Groups, unit: Scalar) -> Factor:
+    """The factor once the regulariser is unit * diagonal. It is finite whichever event holds."""
+
+    def per_parameter(groups: Groups) -> Vector:
+        return jnp.tile(groups, len(V) // len(groups))
+
+    start = jnp.where(events.restart, identity_like(V), V)
+    ratio = jnp.where(events.restart, 1, ridge.diagonal) / diagonal
+    rescaled = start * per_parameter(jnp.sqrt(ratio))[:, None]
+
+    keep = jnp.where(events.replace, divide(ridge.unit * ridge.decay, unit), 1)
+    added = per_parameter(jnp.where(events.replace, diagonal - keep * ridge.diagonal, 0))
+    return rarely(events.replace, lambda: add_diagonal(V, added, keep), rescaled)

@@ -1,1 +1,4 @@
-"""Linear systems: plants, fixed controllers, responses and identification. Nothing here learns online."""
+"""Linear systems: plants, fixed controllers, responses and identification.
+
+Nothing here learns online.
+"""

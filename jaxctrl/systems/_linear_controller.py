@@ -1,6 +1,6 @@
 """Linear controllers, and the loop that they close with a plant."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -8,14 +8,13 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from .._arrays import Values, as_array, as_matrix, cast, overrides
-from .._compiled import precise
-from .._controller import STEP_METHODS, CompiledController, Leap, Shortcut
-from .._costs import Schedule
-from .._signals import PAGE
-from .._status import StepInfo
+from .._backend import cast, precise
+from ..core._arrays import Values, as_array, as_matrix, overrides
+from ..core._controller import STEP_METHODS, Controller, Signature, compiled_act, compiled_update
+from ..core._cost import Cost, Schedule
+from ..core._status import StepInfo
 from ._plant import LinearSystem
-from ._response import Lifted, StateSpace
+from ._response import StateSpace
 from ._rounding import RoundOff, restored, round_off_of
 
 
@@ -24,10 +23,21 @@ class LinearState(NamedTuple):
     y: Float[Array, " dy"]
 
 
-class LinearController(CompiledController):
+class LinearController(Controller[LinearState]):
     """u = Cs + Dy + uex and s' = As + By + Bu uex, where uex is whatever else reached the plant.
 
-    As a nominal controller it offers omega = Cw s + y to the learner. Bu and Cw are zero unless given.
+    As a nominal controller it offers omega = Cw s + y to the learner.
+
+    Args:
+        A: The dynamics of the state s.
+        B: How y enters it.
+        C: How it enters u.
+        D: How y enters u, of shape (inputs, outputs).
+        Bu: How the extra input enters s; zero unless given.
+        Cw: How s enters omega; zero unless given.
+
+    Examples:
+        >>> proportional_integral = jc.LinearController(A=1.0, B=1.0, C=-0.1, D=-0.5)
     """
 
     A: Float[Array, "ds ds"]
@@ -49,26 +59,34 @@ class LinearController(CompiledController):
         Cw: Values | None = None,
     ) -> None:
         self.D = as_matrix(D, "D")
-        (du, dy), ds = self.D.shape, int(as_array(A, "A").size ** 0.5)
+        du, dy = self.D.shape
+        ds = int(as_array(A, "A").size ** 0.5)
 
         def block(value: Values, name: str, *shape: int) -> Array:
             array = as_array(np.zeros(shape, self.D.dtype) if value is None else value, name)
             if array.ndim < 2 and array.size == np.prod(shape) == max(shape):
                 array = array.reshape(shape)
             if array.shape != shape:
-                raise ValueError(f"the controller's {name} must have shape {shape}, but has shape {array.shape}")
+                raise ValueError(
+                    f"the controller's {name} must have shape {shape}, but has shape {array.shape}"
+                )
             return cast(array, self.D.dtype)
 
-        self.A, self.B, self.C = block(A, "A", ds, ds), block(B, "B", ds, dy), block(C, "C", du, ds)
-        self.Bu, self.Cw = block(Bu, "Bu", ds, du), block(Cw, "Cw", dy, ds)
+        self.A = block(A, "A", ds, ds)
+        self.B = block(B, "B", ds, dy)
+        self.C = block(C, "C", du, ds)
+        self.Bu = block(Bu, "Bu", ds, du)
+        self.Cw = block(Cw, "Cw", dy, ds)
         self.round_off = round_off_of((A, B, C, D, Bu, Cw), _matrices(self))
 
     @property
-    def signature(self) -> tuple[int, int, Any]:
-        return self.D.shape[-1], self.D.shape[-2], self.D.dtype
+    def signature(self) -> Signature:
+        return Signature(self.D.shape[-1], self.D.shape[-2], self.D.dtype)
 
     def init(self, key: Array | None = None) -> LinearState:
-        return LinearState(jnp.zeros(len(self.A), self.D.dtype), jnp.zeros(self.D.shape[1], self.D.dtype))
+        return LinearState(
+            jnp.zeros(len(self.A), self.D.dtype), jnp.zeros(self.D.shape[1], self.D.dtype)
+        )
 
     @precise
     def feedback(self, s: Array, y: Array) -> Float[Array, " du"]:
@@ -82,11 +100,16 @@ class LinearController(CompiledController):
     def advance(self, s: Array, y: Array, extra: Array) -> Float[Array, " ds"]:
         return self.A @ s + self.B @ y + self.Bu @ extra
 
-    def _act(self, state: LinearState, y: Array) -> tuple[Array, dict[str, Any]]:
-        return self.feedback(state.s, y), {"y": y}
+    @compiled_act
+    def act(self, state: LinearState, y: Values) -> tuple[Float[Array, " du"], LinearState]:
+        return self.feedback(state.s, y), state._replace(y=y)
 
-    def _update(self, state: LinearState, u: Array, cost: Schedule) -> tuple[LinearState, StepInfo]:
-        return state._replace(s=self.advance(*state, u - self.feedback(*state))), StepInfo.quiet()
+    @compiled_update
+    def update(
+        self, state: LinearState, u_applied: Values, cost: Cost | Schedule
+    ) -> tuple[LinearState, StepInfo]:
+        extra = u_applied - self.feedback(state.s, state.y)
+        return state._replace(s=self.advance(state.s, state.y, extra)), StepInfo.quiet()
 
     @property
     def is_linear(self) -> bool:
@@ -103,47 +126,37 @@ class LinearController(CompiledController):
     def linear_state(self, state: LinearState) -> Float[Array, " ds"]:
         return state.s
 
-    def shortcut_model(self, plant: LinearSystem) -> LinearSystem | None:
-        return plant if self.is_linear else None
-
-    def shortcut(self, plant: LinearSystem) -> Shortcut:
-        lifted = Lifted.within(disturbance_response(plant, self).part(slice(plant.dy + plant.du)), PAGE)
-
-        def leap(state: LinearState, x: Array, w: Array, e: Array, times: Array, cost: Schedule) -> Leap:
-            joint, v = lifted(jnp.concatenate([x, state.s]), jnp.concatenate([w, e], 1))
-            state = LinearState(joint[len(x) :], v[-1, : plant.dy])
-            extra = jnp.zeros((PAGE, plant.du), v.dtype)
-            return Leap(state, joint[: len(x)], v, extra, StepInfo.quiet(PAGE), jnp.bool_(True))
-
-        return leap
-
 
 def _matrices(controller: LinearController) -> list[Array]:
     return [controller.A, controller.B, controller.C, controller.D, controller.Bu, controller.Cw]
 
 
 def static_feedback(K: Values) -> LinearController:
-    """u = +Ky, with K of shape (inputs, outputs). python-control's gains have the opposite sign."""
+    """The controller u = +Ky. python-control's gains have the opposite sign.
+
+    Args:
+        K: The gain, of shape (inputs, outputs).
+
+    Returns:
+        A controller with no state.
+    """
     as_matrix(K, "K")
     return LinearController(np.zeros((0, 0)), None, None, K)
 
 
 def disturbance_response(plant: LinearSystem, nominal: LinearController) -> StateSpace:
     """From [w; e] to [y; u; omega], on the state [x; s]."""
-    c, dtype = nominal, plant.dtype
-    identity = jnp.eye(plant.dy, dtype=dtype)
+    identity = jnp.eye(plant.dy, dtype=plant.dtype)
     # Every path from x goes through y = Cx + e.
-    into_state, into_output = (
-        jnp.concatenate([plant.B @ c.D, c.B]),
-        jnp.concatenate([identity, c.D, identity]),
-    )
-    from_s = jnp.concatenate([jnp.zeros_like(c.Cw), c.C, c.Cw])
-    A = block_diag(plant.A, c.A) + jnp.concatenate(
-        [into_state @ plant.C, jnp.concatenate([plant.B @ c.C, jnp.zeros_like(c.A)])], 1
-    )
-    B = jnp.concatenate([jnp.eye(len(A), plant.dx, dtype=dtype), into_state], 1)
-    D = jnp.pad(into_output, ((0, 0), (plant.dx, 0)))
-    return StateSpace(A, B, jnp.concatenate([into_output @ plant.C, from_s], 1), D)
+    y_to_state = jnp.concatenate([plant.B @ nominal.D, nominal.B])
+    y_to_output = jnp.concatenate([identity, nominal.D, identity])
+    s_to_state = jnp.concatenate([plant.B @ nominal.C, jnp.zeros_like(nominal.A)])
+    s_to_output = jnp.concatenate([jnp.zeros_like(nominal.Cw), nominal.C, nominal.Cw])
+
+    A = block_diag(plant.A, nominal.A) + jnp.concatenate([y_to_state @ plant.C, s_to_state], 1)
+    B = jnp.concatenate([jnp.eye(len(A), plant.dx, dtype=plant.dtype), y_to_state], 1)
+    C = jnp.concatenate([y_to_output @ plant.C, s_to_output], 1)
+    return StateSpace(A, B, C, jnp.pad(y_to_output, ((0, 0), (plant.dx, 0))))
 
 
 def input_response(plant: LinearSystem, nominal: LinearController) -> StateSpace:

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import expm
-from jaxtyping import Array, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
-from .._arrays import (
+from .._backend import cast, compiled, float64_now, in_float64, is_traced, precise
+from ..core._arrays import (
     Values,
     as_array,
     as_callable,
@@ -20,13 +22,10 @@ from .._arrays import (
     as_numpy,
     as_positive,
     as_vector,
-    cast,
-    is_traced,
+    expect,
     overrides,
 )
-from .._compiled import compiled, precise
-from .._linalg import balancing_units
-from .._primitives import float64_now, in_float64
+from ..core._linalg import balancing_units
 from ._rounding import RoundOff, lost_in, restored, round_off_of
 
 MAX_STATES = 2048
@@ -35,29 +34,95 @@ State = Float[Array, " dx"]
 
 
 class Plant(eqx.Module):
+    """A discrete-time plant. Subclass it, give the attributes, and define `advance` and `observe`.
+
+    Attributes:
+        x0: The first state, a floating-point vector. Its dtype is that of every run on the plant.
+        dy: The number of outputs.
+        du: The number of inputs.
+
+    Examples:
+        >>> class Tank(jc.Plant):
+        ...     x0: jax.Array
+        ...     dy = 1
+        ...     du = 1
+        ...
+        ...     def advance(self, x, u):
+        ...         return jnp.maximum(0.9 * x + u, 0)
+        ...
+        ...     def observe(self, x):
+        ...         return x
+        >>> task = jc.Task(Tank(jnp.ones(1)), jc.Quadratic(1.0, 1.0))
+    """
+
     x0: eqx.AbstractVar[State]
     dy: eqx.AbstractVar[int]
     du: eqx.AbstractVar[int]
 
     @abc.abstractmethod
-    def advance(self, x: State, u: Float[Array, " du"]) -> State: ...
+    def advance(self, x: State, u: Float[Array, " du"]) -> State:
+        """Take one step.
+
+        Args:
+            x: The state.
+            u: The input.
+
+        Returns:
+            The next state, before the process disturbance is added.
+        """
 
     @abc.abstractmethod
-    def observe(self, x: State) -> Float[Array, " dy"]: ...
+    def observe(self, x: State) -> Float[Array, " dy"]:
+        """Measure.
+
+        Args:
+            x: The state.
+
+        Returns:
+            The output, before the sensor disturbance is added.
+        """
+
+    def at(self, t: Int[Array, ""]) -> "Plant":
+        """Override this for a plant that changes with time.
+
+        Args:
+            t: The step.
+
+        Returns:
+            The plant whose `observe` and `advance` apply at that step; by default this one.
+        """
+        return self
 
     @property
     def dx(self) -> int:
+        """The number of states."""
         return self.x0.shape[-1]
 
     @property
-    def dtype(self) -> jnp.dtype:
-        return self.x0.dtype
+    def dtype(self) -> np.dtype:
+        """The precision of its runs."""
+        return np.dtype(jax.dtypes.canonicalize_dtype(self.x0.dtype))
+
+
+def check_plant(plant: Plant) -> None:
+    expect(plant, Plant, "plant", "a LinearSystem, a NonlinearSystem or another Plant")
+    if not eqx.is_inexact_array(plant.x0) or plant.x0.ndim != 1:
+        raise ValueError(f"the plant's x0 must be a floating-point vector, but is {plant.x0!r}")
 
 
 class LinearSystem(Plant):
-    """x' = Ax + Bu + w and y = Cx + e, from x0. With no C the state is observed.
+    """x' = Ax + Bu + w and y = Cx + e. Its dtype is that of every run on it.
 
-    The plant's dtype is that of every run on it. A vector B is one input and a vector C is one output.
+    Args:
+        A: The dynamics.
+        B: How the inputs enter. A vector is one input.
+        C: What is measured. A vector is one output. By default it is the whole state.
+        x0: The first state; by default zero.
+
+    Examples:
+        >>> plant = jc.LinearSystem([[0.9, 0.2], [0.0, 0.8]], B=[0.0, 1.0], C=[1.0, 0.0])
+        >>> plant.dx, plant.du, plant.dy
+        (2, 1, 1)
     """
 
     A: Float[Array, "dx dx"]
@@ -66,17 +131,24 @@ class LinearSystem(Plant):
     x0: State
     round_off: RoundOff | None = eqx.field(default=None, kw_only=True, repr=False)
 
-    def __init__(self, A: Values, B: Values, C: Values | None = None, *, x0: Values | None = None) -> None:
+    def __init__(
+        self, A: Values, B: Values, C: Values | None = None, *, x0: Values | None = None
+    ) -> None:
         given = A, B, C
-        A, B = as_matrix(A, "A"), as_matrix(B, "B", vector="column")
+        A = as_matrix(A, "A")
+        B = as_matrix(B, "B", vector="column")
         dx = as_count(len(A), "the number of states in A", most=MAX_STATES)
         if A.shape != (dx, dx):
             raise ValueError(f"A must be square, but has shape {A.shape}")
         if len(B) != dx:
-            raise ValueError(f"B must have shape ({dx}, inputs) to match A, but has shape {B.shape}")
+            raise ValueError(
+                f"B must have shape ({dx}, inputs) to match A, but has shape {B.shape}"
+            )
         C = as_matrix(np.eye(dx, dtype=A.dtype) if C is None else C, "C")
         if C.shape[1] != dx:
-            raise ValueError(f"C must have shape (outputs, {dx}) to match A, but has shape {C.shape}")
+            raise ValueError(
+                f"C must have shape (outputs, {dx}) to match A, but has shape {C.shape}"
+            )
         dtype = max(A.dtype, B.dtype, C.dtype, key=lambda dtype: dtype.itemsize)
         x0 = as_array(as_vector(np.zeros(dx) if x0 is None else x0, dx, "x0", dtype), "x0")
         self.A, self.B, self.C, self.x0 = cast((A, B, C, x0), dtype)
@@ -86,13 +158,27 @@ class LinearSystem(Plant):
     def from_continuous(
         cls, A: Values, B: Values, C: Values | None = None, *, dt: Values, x0: Values | None = None
     ) -> "LinearSystem":
-        """Sample dx/dt = Ax + Bu, holding each input for `dt`."""
+        """Sample dx/dt = Ax + Bu with a zero-order hold.
+
+        Args:
+            A: The dynamics, per unit of time.
+            B: How the inputs enter.
+            C: What is measured.
+            dt: The sample time.
+            x0: The first state.
+
+        Returns:
+            The sampled plant.
+        """
         period = as_positive(dt, "dt")
         if is_traced(A, B, C, dt, x0):
             rates = LinearSystem(A, B, C, x0=x0)
             A, B, round_off = in_float64(_hold, rates.dtype, rates, period, rates.dtype)
-            return eqx.tree_at(lambda plant: plant.round_off, cls(A, B, rates.C, x0=rates.x0), round_off)
-        # The rates of a fast filter can overflow float32, and would lose digits that the sampled plant keeps.
+            return eqx.tree_at(
+                lambda plant: plant.round_off, cls(A, B, rates.C, x0=rates.x0), round_off
+            )
+        # The rates of a fast filter can overflow float32, and would lose digits that the sampled
+        # plant keeps.
         with float64_now():
             rates = LinearSystem(A, B, C, x0=x0)
         held = in_float64(_hold, np.float64, rates, as_numpy(dt, "dt"), rates.dtype)
@@ -102,8 +188,19 @@ class LinearSystem(Plant):
         return cls(A, B, np.asarray(rates.C), x0=np.asarray(rates.x0))
 
     @classmethod
-    def from_statespace(cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None) -> "LinearSystem":
-        """Convert a python-control or SciPy state-space system. A continuous one needs `dt`."""
+    def from_statespace(
+        cls, sys: Any, *, dt: Values | None = None, x0: Values | None = None
+    ) -> "LinearSystem":
+        """Convert another library's system.
+
+        Args:
+            sys: A python-control or SciPy state-space system, with no direct feedthrough.
+            dt: The sample time, if it is continuous.
+            x0: The first state.
+
+        Returns:
+            The plant, in the same coordinates.
+        """
         if not all(hasattr(sys, name) for name in ("A", "B", "C", "D", "dt")):
             raise ValueError(
                 f"sys must be a state-space system, but is of type {type(sys).__name__}: "
@@ -111,16 +208,20 @@ class LinearSystem(Plant):
             )
         if as_numpy(sys.D, "sys.D").any():
             raise ValueError(
-                "sys has direct feedthrough (D is not zero), but y must not depend on the same step's u: "
-                "subtract D @ u from the measurement, or delay the input by one step"
+                "sys has direct feedthrough (D is not zero), but y must not depend on the same "
+                "step's u: subtract D @ u from the measurement, or delay the input by one step"
             )
         # In SciPy this means continuous, but python-control leaves it open.
         if sys.dt is None and hasattr(sys, "isctime"):
-            raise ValueError("sys has no timebase (dt is None): build it with dt=0 if continuous, or its sample time")
+            raise ValueError(
+                "sys has no timebase (dt is None): build it with dt=0 if continuous, or its "
+                "sample time"
+            )
         if not sys.dt:
             if dt is None:
                 raise ValueError(
-                    "sys is continuous in time: pass dt, the sample time, as in from_statespace(sys, dt=0.1)"
+                    "sys is continuous in time: pass dt, the sample time, as in "
+                    "from_statespace(sys, dt=0.1)"
                 )
             return cls.from_continuous(sys.A, sys.B, sys.C, dt=dt, x0=x0)
         if dt is not None and sys.dt is not True and not np.isclose(dt, sys.dt):
@@ -149,25 +250,40 @@ class LinearSystem(Plant):
         return eqx.tree_at(matrices, self, restored(matrices(self), self.round_off))
 
 
-def is_linear(plant: Any) -> TypeGuard[LinearSystem]:
+def is_linear(plant: object) -> TypeGuard[LinearSystem]:
     """Whether the matrices tell all, which they do not for a subclass with dynamics of its own."""
-    return isinstance(plant, LinearSystem) and not overrides(plant, LinearSystem, "advance", "observe")
+    return isinstance(plant, LinearSystem) and not overrides(
+        plant, LinearSystem, "advance", "observe", "at"
+    )
 
 
 @compiled
-def _hold(rates: LinearSystem, dt: Array, dtype: jnp.dtype) -> tuple[Array, Array, RoundOff]:
+def _hold(rates: LinearSystem, dt: Array, dtype: DTypeLike) -> tuple[Array, Array, RoundOff]:
     """The sampled A and B, and what `dtype` will take from them."""
     rates, dx = rates.unrounded(), rates.dx
     joint = jnp.pad(jnp.concatenate([rates.A, rates.B], 1) * dt, ((0, rates.du), (0, 0)))
     units = balancing_units(joint)
     ratios = units[None] / units[:, None]
     sampled = expm(joint * ratios, max_squarings=40) / ratios
-    A, B = sampled[:dx, :dx], sampled[:dx, dx:]
+    A = sampled[:dx, :dx]
+    B = sampled[:dx, dx:]
     return A, B, lost_in(dtype, (A, B, rates.C))
 
 
 class NonlinearSystem(Plant):
-    """x' = dynamics(x, u) + w and y = output(x) + e, for JAX functions. With no `output` the state is observed."""
+    """x' = dynamics(x, u) + w and y = output(x) + e.
+
+    Args:
+        dynamics: A JAX function of the state and the input.
+        output: A JAX function of the state. By default the whole state is measured.
+        x0: The first state.
+        inputs: The number of inputs.
+
+    Examples:
+        >>> plant = jc.NonlinearSystem(lambda x, u: 0.5 * jnp.sin(x) + u, x0=[0.0], inputs=1)
+        >>> plant.linearize().A.tolist()
+        [[0.5]]
+    """
 
     dynamics: Callable[[Array, Array], Array]
     output: Callable[[Array], Array]
@@ -185,12 +301,17 @@ class NonlinearSystem(Plant):
     ) -> None:
         self.dynamics = as_callable(dynamics, "dynamics")
         self.output = as_callable(jnp.asarray if output is None else output, "output")
-        self.x0, self.du = jnp.atleast_1d(as_array(x0, "x0")), as_count(inputs, "inputs")
+        self.x0 = jnp.atleast_1d(as_array(x0, "x0"))
+        self.du = as_count(inputs, "inputs")
         if self.x0.ndim != 1:
             raise ValueError(f"x0 must be a vector, but has shape {self.x0.shape}")
-        after = jax.eval_shape(lambda x: jnp.asarray(self.dynamics(x, jnp.zeros(self.du, x.dtype))), self.x0)
+        after = jax.eval_shape(
+            lambda x: jnp.asarray(self.dynamics(x, jnp.zeros(self.du, x.dtype))), self.x0
+        )
         if after.shape != self.x0.shape:
-            raise ValueError(f"dynamics must return the shape of x0, {self.x0.shape}, but returns {after.shape}")
+            raise ValueError(
+                f"dynamics must return the shape of x0, {self.x0.shape}, but returns {after.shape}"
+            )
         self.dy = jax.eval_shape(lambda x: jnp.asarray(self.output(x)), self.x0).size
 
     @classmethod
@@ -204,9 +325,23 @@ class NonlinearSystem(Plant):
         dt: Values,
         substeps: int = 1,
     ) -> "NonlinearSystem":
-        """Sample dx/dt = derivative(x, u) by `substeps` fourth-order Runge-Kutta steps per `dt`."""
+        """Sample dx/dt = derivative(x, u) by fourth-order Runge-Kutta steps.
+
+        Args:
+            derivative: A JAX function of the state and the input.
+            output: A JAX function of the state.
+            x0: The first state.
+            inputs: The number of inputs.
+            dt: The sample time.
+            substeps: Runge-Kutta steps per sample.
+
+        Returns:
+            The sampled plant.
+        """
         sampled = _RungeKutta(
-            as_callable(derivative, "derivative"), as_positive(dt, "dt"), as_count(substeps, "substeps")
+            as_callable(derivative, "derivative"),
+            as_positive(dt, "dt"),
+            as_count(substeps, "substeps"),
         )
         return cls(sampled, output, x0=x0, inputs=inputs)
 
@@ -219,14 +354,28 @@ class NonlinearSystem(Plant):
         return jnp.asarray(self.output(x), x.dtype).ravel()
 
     def around(self, x: Values, u: Values) -> "NonlinearSystem":
-        """The same plant in deviations from the operating point (x, u), which is what a controller expects."""
-        x, u = as_vector(x, self.dx, "x", self.dtype), as_vector(u, self.du, "u", self.dtype)
+        """Move the origin to an operating point, which is what a controller expects.
+
+        Args:
+            x: The state there.
+            u: The input there.
+
+        Returns:
+            The same plant in deviations from that point.
+        """
+        x = as_vector(x, self.dx, "x", self.dtype)
+        u = as_vector(u, self.du, "u", self.dtype)
         shifted = _Shifted(self, jnp.asarray(x), jnp.asarray(u))
         return NonlinearSystem(shifted.advance, shifted.observe, x0=self.x0 - x, inputs=self.du)
 
     def linearize(self) -> LinearSystem:
-        """The linearisation at x = 0 and u = 0. Use `around` first for another operating point."""
-        x, u = jnp.zeros_like(self.x0), jnp.zeros(self.du, self.dtype)
+        """Linearise at x = 0 and u = 0. Use `around` first for another operating point.
+
+        Returns:
+            The linear model.
+        """
+        x = jnp.zeros_like(self.x0)
+        u = jnp.zeros(self.du, self.dtype)
         A, B = jax.jacfwd(self.advance, (0, 1))(x, u)
         return LinearSystem(A, B, jax.jacfwd(self.observe)(x), x0=self.x0)
 

@@ -1,7 +1,6 @@
 """Response models: how the extra input uex moves the stacked signals [y; u; omega]."""
 
 import abc
-import math
 
 import equinox as eqx
 import jax
@@ -10,17 +9,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._compiled import on_cpu
-from .._lanes import rarely
-from .._linalg import identity_like, solve_lyapunov, spectral_radius, squares_badly, transposed
-from .._stages import Weight, weigh
+from .._backend import lifting_steps, rarely, transposed
+from ..core._linalg import identity_like, solve_lyapunov, spectral_radius, squares_badly
+from ..core._stages import Weight, weigh
 
-_DISPATCH = 30_000  # The multiplications that take as long as one more turn of a loop on a CPU.
 _STEPPED_LAGS = 2**15  # Float64 cannot hold a companion form whose response is much longer.
 
 
 class Response(eqx.Module):
-    """A stable linear filter. States and inputs may have leading axes, to filter many signals at once."""
+    """A stable linear filter with m inputs and q outputs.
+
+    A subclass gives one step, in which states and inputs may have leading axes.
+    """
 
     @property
     @abc.abstractmethod
@@ -28,11 +28,10 @@ class Response(eqx.Module):
         """The first Markov parameter."""
 
     @abc.abstractmethod
-    def rest(self, *leading: int) -> Array:
-        """The zero state."""
+    def zero_state(self, *leading: int) -> Array: ...
 
     @abc.abstractmethod
-    def free(self, state: Array) -> Float[Array, "*leading q"]:
+    def output(self, state: Array) -> Float[Array, "*leading q"]:
         """The output due to past inputs."""
 
     @abc.abstractmethod
@@ -51,6 +50,31 @@ class Response(eqx.Module):
     def settling(self) -> Float[Array, ""]:
         """The time constant in steps."""
 
+    def free(self, state: Array, steps: int) -> Float[Array, "steps q"]:
+        """The next outputs, if there are no more inputs."""
+        if steps == 1:
+            return self.output(state)[None]
+        return self.run(state, jnp.zeros((steps, self.direct.shape[1]), state.dtype))[1]
+
+    def run(self, state: Array, inputs: Float[Array, "steps *leading m"]) -> tuple[Array, Array]:
+        """The state after these inputs, and the outputs (steps, *leading, q)."""
+
+        def step(state: Array, inputs: Array) -> tuple[Array, Array]:
+            return self.push(state, inputs), self.output(state) + inputs @ self.direct.T
+
+        if len(inputs) > 1:
+            return lax.scan(step, state, inputs)
+        state, outputs = step(state, inputs[0])
+        return state, outputs[None]
+
+    def run_each(
+        self, states: Float[Array, "m c n"], signals: Float[Array, "steps c"]
+    ) -> tuple[Float[Array, "m c n"], Float[Array, "steps q m c"]]:
+        """`run`, with every signal fed to every input alone."""
+        alone = jnp.eye(len(states), dtype=signals.dtype)
+        states, outputs = self.run(states, signals[:, None, :, None] * alone[None, :, None])
+        return states, outputs.transpose(0, 3, 1, 2)
+
 
 class StateSpace(Response):
     """G[0] = D and G[i] = C A^(i-1) B, with no truncation."""
@@ -67,21 +91,24 @@ class StateSpace(Response):
     def part(self, outputs: slice = slice(None), inputs: slice = slice(None)) -> "StateSpace":
         return StateSpace(self.A, self.B[:, inputs], self.C[outputs], self.D[outputs, inputs])
 
-    def rest(self, *leading: int) -> Array:
+    def zero_state(self, *leading: int) -> Array:
         return jnp.zeros((*leading, len(self.A)), self.A.dtype)
 
-    def free(self, state: Array) -> Float[Array, "*leading q"]:
+    def output(self, state: Array) -> Float[Array, "*leading q"]:
         return state @ self.C.T
 
     def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
         return state @ self.A.T + inputs @ self.B.T
 
     def markov(self, horizon: int) -> Float[Array, "taps q m"]:
-        later = lax.scan(lambda reached, _: (self.A @ reached, self.C @ reached), self.B, length=horizon)[1]
+        later = lax.scan(
+            lambda reached, _: (self.A @ reached, self.C @ reached), self.B, length=horizon
+        )[1]
         return jnp.concatenate([self.D[None], later])
 
     def energy(self, root: Weight) -> Float[Array, " m"]:
-        C, D = weigh(root, self.C[: len(root)]), weigh(root, self.D[: len(root)])
+        C = weigh(root, self.C[: len(root)])
+        D = weigh(root, self.D[: len(root)])
         lost = squares_badly(self.A)
         gramian = solve_lyapunov(jnp.where(lost, 0, self.A), C.T @ C)
         by_doubling = abs(jnp.sum(self.B * (gramian @ self.B), 0))
@@ -105,10 +132,10 @@ class Markov(Response):
     def direct(self) -> Float[Array, "q m"]:
         return self.taps[0]
 
-    def rest(self, *leading: int) -> Array:
+    def zero_state(self, *leading: int) -> Array:
         return jnp.zeros((*leading, (len(self.taps) - 1) * self.taps.shape[2]), self.taps.dtype)
 
-    def free(self, state: Array) -> Float[Array, "*leading q"]:
+    def output(self, state: Array) -> Float[Array, "*leading q"]:
         return state @ self.taps[1:].mT.reshape(-1, self.taps.shape[1])
 
     def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
@@ -126,56 +153,61 @@ class Markov(Response):
         return 2 * jnp.arange(len(energies), dtype=energies.dtype) @ energies / energies.sum()
 
 
-class Lifted(eqx.Module):
-    """Several steps of a `StateSpace` as matrix products."""
+class Lifted(StateSpace):
+    """A `StateSpace` that takes `steps` steps in one product, and so only multiples of that.
 
-    observe: Float[Array, "steps q n"]
-    toeplitz: Float[Array, "steps q m steps"]
-    reach: Float[Array, "n m steps"]
+    To save work, `run` and `run_each` give only the first `outputs` outputs.
+    """
+
     power: Float[Array, "n n"]
-    whole: Float[Array, "n+m*steps n+steps*q"]  # The four together, from the state and inputs.
+    observability: Float[Array, "steps q n"]
+    controllability: Float[Array, "n m steps"]
+    toeplitz: Float[Array, "steps outputs m steps"]
+    whole: Float[Array, "before after"]  # From [state; inputs] to [state; outputs].
 
-    def __init__(self, system: StateSpace, steps: int) -> None:
+    def __init__(self, system: StateSpace, steps: int, outputs: int) -> None:
+        self.A = system.A
+        self.B = system.B
+        self.C = system.C
+        self.D = system.D
+
         def step(power: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             return system.A @ power, (system.C @ power, power @ system.B)
 
-        self.power, (self.observe, reached) = lax.scan(step, identity_like(system.A), length=steps)
-        self.reach = reached[::-1].transpose(1, 2, 0)
-        taps = jnp.concatenate([(self.observe @ system.B)[-2::-1], system.D[None]]).transpose(1, 2, 0)
-        padded = jnp.pad(taps, ((0, 0), (0, 0), (0, steps - 1)))
+        self.power, (seen, reached) = lax.scan(step, identity_like(system.A), length=steps)
+        self.observability = seen
+        self.controllability = reached[::-1].transpose(1, 2, 0)
+
+        seen = seen[:, :outputs]
+        taps = jnp.concatenate([(seen @ system.B)[-2::-1], system.D[None, :outputs]])
+        padded = jnp.pad(taps.transpose(1, 2, 0), ((0, 0), (0, 0), (0, steps - 1)))
         shifted = jax.vmap(lambda start: lax.dynamic_slice_in_dim(padded, start, steps, 2))
         self.toeplitz = shifted(np.arange(steps, dtype=np.int32)[::-1])
-        flat = lambda array, axis: array.reshape(math.prod(array.shape[:axis]), -1)
-        blocks = [[self.power, flat(self.reach, 1)], [flat(self.observe, 2), flat(self.toeplitz, 2)]]
-        self.whole = transposed(jnp.block(blocks))
+
+        to_state = [self.power, self.controllability.reshape(len(self.power), -1)]
+        to_outputs = [part.reshape(steps * outputs, -1) for part in (seen, self.toeplitz)]
+        self.whole = transposed(jnp.block([to_state, to_outputs]))
 
     @staticmethod
-    def within(system: StateSpace, steps: int) -> "Lifted":
-        """For calls on `steps` steps, a power of two. Shorter pieces take less arithmetic but more dispatching."""
-        if not on_cpu():  # Each piece would be another kernel launch.
-            return Lifted(system, steps)
-        (q, n), m = system.C.shape, system.B.shape[1]
-        work = lambda piece: ((n + m * piece) * (n + q * piece) + _DISPATCH) / piece
-        return Lifted(system, min((2**power for power in range(steps.bit_length())), key=work))
+    def in_pieces(system: StateSpace, outputs: int) -> "Lifted":
+        """For `run` on whole blocks, in pieces of the quickest length."""
+        return Lifted(system, lifting_steps(*system.B.shape, outputs), outputs)
 
-    def __call__(self, state: Float[Array, " n"], inputs: Float[Array, "steps m"]) -> tuple[Array, Array]:
-        """The state after any whole number of pieces, and the outputs (steps, q)."""
+    def free(self, state: Array, steps: int) -> Float[Array, "steps q"]:
+        return self.observability @ state
 
+    def run(self, state: Array, inputs: Float[Array, "steps m"]) -> tuple[Array, Array]:
         def piece(state: Array, inputs: Array) -> tuple[Array, Array]:
             after = jnp.concatenate([state, inputs.T.ravel()]) @ self.whole
             return after[: len(state)], after[len(state) :]
 
-        state, outputs = lax.scan(piece, state, inputs.reshape(-1, len(self.observe), inputs.shape[1]))
+        pieces = inputs.reshape(-1, len(self.toeplitz), inputs.shape[1])
+        state, outputs = lax.scan(piece, state, pieces)
         return state, outputs.reshape(len(inputs), -1)
 
-    def each(self, states: Float[Array, "m c n"], signals: Float[Array, "steps c"]) -> tuple[Array, Array]:
-        """The same with every signal fed to every input alone: states (m, c, n) and outputs (steps, q, m, c)."""
-
-        def piece(states: Array, signals: Array) -> tuple[Array, Array]:
-            outputs = jnp.tensordot(self.observe, states, (2, 2)) + self.toeplitz @ signals
-            return states @ self.power.T + (self.reach @ signals).transpose(1, 2, 0), outputs
-
-        if len(signals) == len(self.observe):
-            return piece(states, signals)
-        states, outputs = lax.scan(piece, states, signals.reshape(-1, len(self.observe), signals.shape[1]))
-        return states, outputs.reshape(len(signals), *outputs.shape[2:])
+    def run_each(
+        self, states: Float[Array, "m c n"], signals: Float[Array, "steps c"]
+    ) -> tuple[Float[Array, "m c n"], Float[Array, "steps q m c"]]:
+        seen = self.observability[:, : self.toeplitz.shape[1]]
+        outputs = jnp.tensordot(seen, states, (2, 2)) + self.toeplitz @ signals
+        return states @ self.power.T + (self.controllability @ signals).transpose(1, 2, 0), outputs

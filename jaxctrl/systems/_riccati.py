@@ -1,48 +1,72 @@
-"""The discrete algebraic Riccati equation, by doubling: products and LU only, so any backend runs it."""
+"""The discrete algebraic Riccati equation, by doubling: products and LU only, so any backend runs
+it.
+"""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._arrays import Values, as_array, as_matrix, divide, known, norm, select
-from .._compiled import compiled, precise
-from .._costs import expand_weight
-from .._lanes import per_lane
-from .._linalg import (
+from .._backend import (
     Square,
+    WithDerivative,
+    compiled,
+    in_float64,
+    inverse,
+    per_lane,
+    precise,
+    select,
+    solve,
+)
+from ..core._arrays import Values, as_array, as_matrix, divide, known, norm
+from ..core._costs import expand_weight
+from ..core._linalg import (
     check_symmetric,
     identity_like,
-    inverse,
-    solve,
     solve_lyapunov,
     spectral_radius,
     symmetric,
 )
-from .._primitives import WithDerivative, in_float64
-from .._stages import dense
+from ..core._stages import dense
 from ._plant import LinearSystem
 
 Tall = Float[Array, "n m"]
 
-_DOUBLINGS, _PASSES = 48, 4
+_DOUBLINGS = 48
+_PASSES = 4
 
 
 def solve_dare(A: Values, B: Values, Q: Values, R: Values, S: Values | None = None) -> Square:
     """The stabilising X with A'XA - X - (A'XB + S)(R + B'XB)^-1 (B'XA + S') + Q = 0.
 
-    A may be singular, R singular and the cost indefinite. If there is no stabilising solution it raises
-    `ValueError`, or under a JAX transformation returns NaN.
+    With no stabilising solution it raises `ValueError`, or under a JAX transformation gives NaN.
+
+    Args:
+        A: A square matrix, which may be singular.
+        B: A matrix with as many rows.
+        Q: A scalar, a diagonal or a symmetric matrix, which may be indefinite.
+        R: The same. It may be singular.
+        S: The cross term, of the shape of B; by default zero.
+
+    Returns:
+        X.
+
+    Examples:
+        >>> round(jc.solve_dare(A=1.0, B=1.0, Q=1.0, R=2.0).item(), 4)
+        2.0
     """
     plant = LinearSystem(A, B)
     weights = []
     for name, value, size in (("Q", Q, plant.dx), ("R", R, plant.du)):
         weight = as_array(value, name)
         if weight.ndim > 2 or weight.shape != (size,) * weight.ndim:
-            raise ValueError(f"{name} must be a scalar, a diagonal or of shape ({size}, {size}), not {weight.shape}")
+            raise ValueError(
+                f"{name} must be a scalar, a diagonal or of shape ({size}, {size}), not "
+                f"{weight.shape}"
+            )
         if weight.ndim == 2:
             check_symmetric(weight, name, semidefinite=False)
         weights.append(weight)
@@ -60,57 +84,71 @@ def solve_dare(A: Values, B: Values, Q: Values, R: Values, S: Values | None = No
 
 @compiled
 def _solve_expanded(A: Square, B: Tall, Q: Array, R: Array, S: Tall) -> Square:
-    return stabilising_solution(A, B, dense(expand_weight(Q, len(A), "Q")), dense(expand_weight(R, B.shape[1], "R")), S)
+    return stabilising_solution(
+        A, B, dense(expand_weight(Q, len(A), "Q")), dense(expand_weight(R, B.shape[1], "R")), S
+    )
 
 
-def optimal_gain(X: Square, A: Square, B: Tall, R: Array, S: Array | float = 0.0) -> Float[Array, "m n"]:
+def optimal_gain(
+    X: Square, A: Square, B: Tall, R: Array, S: Array | float = 0.0
+) -> Float[Array, "m n"]:
     """F with u = +Fx."""
     return -inverse(R + B.T @ X @ B) @ (A.T @ X @ B + S).T
 
 
+class _Doubling(NamedTuple):
+    A: Square
+    G: Square
+    H: Square
+    doublings: Int[Array, ""]
+    moving: Bool[Array, ""]
+
+
 def _double(A: Square, G: Square, H: Square) -> Square:
-    """The limit of X <- A'X(I + GX)^-1 A + H from zero. Each iteration squares the number of such steps."""
+    """The limit of X <- A'X(I + GX)^-1 A + H from zero. Each iteration doubles the steps taken."""
 
-    def step(state: Any) -> Any:
-        A, G, H, count, _ = state
-        solved_A, solved_G = jnp.split(solve(identity_like(A) + G @ H, jnp.concatenate([A, G], 1)), 2, 1)
+    def step(last: _Doubling) -> _Doubling:
+        A, G, H, count, _ = last
+        solved = solve(identity_like(A) + G @ H, jnp.concatenate([A, G], 1))
+        solved_A, solved_G = jnp.split(solved, 2, 1)
         change = symmetric(A.T @ H @ solved_A)
-        moving = norm(change) > jnp.finfo(A.dtype).eps * norm(H)
-        return (
-            A @ solved_A,
-            symmetric(G + A @ solved_G @ A.T),
-            H + change,
-            count + 1,
-            moving | (norm(A) > 0.1),
-        )
+        moving = (norm(change) > jnp.finfo(A.dtype).eps * norm(H)) | (norm(A) > 0.1)
+        G = symmetric(G + A @ solved_G @ A.T)
+        return _Doubling(A @ solved_A, G, H + change, count + 1, moving)
 
-    return lax.while_loop(lambda state: state[4] & (state[3] < _DOUBLINGS), step, (A, G, H, 0, True))[2]
+    start = _Doubling(A, G, H, jnp.int32(0), jnp.bool_(True))
+    return lax.while_loop(lambda last: last.moving & (last.doublings < _DOUBLINGS), step, start).H
 
 
 def _solve(A: Square, B: Tall, Q: Square, R: Array, S: Tall) -> Square:
     eps = jnp.finfo(A.dtype).eps
 
     def shifted(X: Square) -> tuple[Square, Square, Square]:
-        """The closed loop, input Gramian and residual at X: the data of the equation for the correction."""
+        """The closed loop, input Gramian and residual at X: the data of the equation for the
+        correction.
+        """
         cross = A.T @ X @ B + S
         gain, spread = jnp.split(solve(R + B.T @ X @ B, jnp.concatenate([cross.T, B.T], 1)), 2, 1)
         return A - B @ gain, symmetric(B @ spread), symmetric(A.T @ X @ A - X + Q - cross @ gain)
 
-    def correct(state: Any, _: None) -> Any:
+    def correct(state: PyTree, _: None) -> tuple[PyTree, None]:
         X, equation, best, least = state
         X = X + _double(*equation)
         equation = shifted(X)
         error = norm(equation[2])
         return (X, equation, *select(error < least, (X, error), (best, least))), None
 
-    # From a positive definite start, R + B'XB is invertible where R is not, and the iteration finds the
-    # stabilising solution even where Q does not see an unstable mode. Later passes remove round-off.
+    # From a positive definite start, R + B'XB is invertible where R is not, and the iteration finds
+    # the stabilising solution even where Q does not see an unstable mode. Later passes remove
+    # round-off.
     size = norm(Q) + eps**0.5 * divide(norm(R), jnp.sum(B * B))
     start = jnp.where(size > 0, size, 1) * identity_like(A)
     initial = start, shifted(start), start * jnp.nan, jnp.full((), jnp.inf, A.dtype)
     X, error = lax.scan(correct, initial, length=_PASSES)[0][2:]
     stable = spectral_radius(shifted(X)[0]) < 1 - jnp.maximum(4 * eps, 2e-9)
-    return jnp.where(stable & (error <= eps**0.4 * (norm(A.T @ X @ A) + norm(X) + norm(start))), X, jnp.nan)
+    return jnp.where(
+        stable & (error <= eps**0.4 * (norm(A.T @ X @ A) + norm(X) + norm(start))), X, jnp.nan
+    )
 
 
 @WithDerivative
@@ -120,7 +158,7 @@ def stabilising_solution(A: Square, B: Tall, Q: Square, R: Array, S: Tall) -> Sq
 
 
 @stabilising_solution.defjvp
-def _implicit_rule(primals: Any, tangents: Any) -> tuple[Square, Square]:
+def _implicit_rule(primals: PyTree, tangents: PyTree) -> tuple[Square, Square]:
     A, B, _, R, S = primals
     X = stabilising_solution(*primals)
     F = optimal_gain(X, A, B, R, S)

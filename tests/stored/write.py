@@ -17,7 +17,7 @@ import problems  # noqa: E402
 import study  # noqa: E402
 
 import jaxctrl as jc  # noqa: E402
-from jaxctrl._files import FORMAT  # noqa: E402
+from jaxctrl.core._files import FORMAT  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
 

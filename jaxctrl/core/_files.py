@@ -64,7 +64,9 @@ def check_format(found: SupportsInt | None, path: FilePath) -> int:
     if found is None:
         raise ValueError(f"{path} has no jaxctrl format version, so it is not this kind of file")
     if int(found) > FORMAT:
-        raise LaterFormat(f"{path} has format {found}, but this jaxctrl reads up to format {FORMAT}: upgrade it")
+        raise LaterFormat(
+            f"{path} has format {found}, but this jaxctrl reads up to format {FORMAT}: upgrade it"
+        )
     return int(found)
 
 
@@ -75,6 +77,11 @@ def save_arrays(path: FilePath, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def load_arrays(path: FilePath) -> dict[str, np.ndarray]:
+    return load_versioned(path)[1]
+
+
+def load_versioned(path: FilePath) -> tuple[int, dict[str, np.ndarray]]:
+    """The file's format, and its arrays."""
     with open(path, "rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file)
@@ -82,6 +89,8 @@ def load_arrays(path: FilePath) -> dict[str, np.ndarray]:
             arrays = {name: archive[f"{name}.npy"] for name in archive.files}
         except (zipfile.BadZipFile, ValueError, EOFError, KeyError) as error:
             raise ValueError(f"{path} is damaged, or is not a file of arrays: {error}") from None
-    check_format(arrays.pop("jaxctrl_format", None), path)
-    arrays.pop("allow_pickle", None)  # Before 2.2, NumPy wrote this option into format 1 files as an array.
-    return arrays
+    version = check_format(arrays.pop("jaxctrl_format", None), path)
+    arrays.pop(
+        "allow_pickle", None
+    )  # Before 2.2, NumPy wrote this option into format 1 files as an array.
+    return version, arrays

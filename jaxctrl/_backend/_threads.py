@@ -9,7 +9,8 @@ import jax
 T = TypeVar("T")
 P = ParamSpec("P")
 
-# `thread_guard` names one thread as the only one to talk to other processes, which workers never do.
+# `thread_guard` names one thread as the only one to talk to other processes, which workers never
+# do.
 _SETTINGS = [
     setting
     for name, setting in vars(jax).items()

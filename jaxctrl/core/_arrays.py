@@ -1,10 +1,9 @@
-"""Turning users' values into checked arrays, and small helpers for arrays and pytrees."""
+"""Turning users' values into checked arrays, and arithmetic that stays finite at zero."""
 
-import contextlib
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,16 +11,14 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-T = TypeVar("T")
+from .._backend import is_traced
 
 # Anything `as_array` accepts: numbers, nested lists, NumPy and JAX arrays, pandas columns.
 Values = Any
-
-
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+# A `jax.random.key`, a raw `PRNGKey` or an integer seed.
+KeyLike = Array | np.ndarray | np.integer | int
 
 
 def known(array: ArrayLike) -> np.ndarray | None:
@@ -29,11 +26,11 @@ def known(array: ArrayLike) -> np.ndarray | None:
     return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def as_host(array: Any) -> np.ndarray:
+def as_host(array: Values) -> np.ndarray:
     """Any array's numbers, a random key's included."""
     return np.asarray(jax.random.key_data(array) if is_key(array) else array)
 
@@ -51,7 +48,9 @@ def as_numpy(value: Values, name: str) -> np.ndarray:
     if not np.isfinite(array).all():
         index = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
         where = f" at index {index}" if index else ""
-        raise ValueError(f"{name} must be finite, but holds {array[index]} (NaN or infinity){where}")
+        raise ValueError(
+            f"{name} must be finite, but holds {array[index]} (NaN or infinity){where}"
+        )
     return array
 
 
@@ -86,7 +85,9 @@ def as_record(values: Values, name: str) -> np.ndarray:
     return record.reshape(len(record), -1).astype(float)
 
 
-def as_positive(value: Values, name: str, *, or_zero: bool = False, max_ndim: int = 0) -> Float[Array, "..."]:
+def as_positive(
+    value: Values, name: str, *, or_zero: bool = False, max_ndim: int = 0
+) -> Float[Array, "..."]:
     array = as_array(value, name)
     if array.ndim > max_ndim:
         kind = "a number or one number per channel" if max_ndim else "a single number"
@@ -101,20 +102,25 @@ def as_optional_positive(value: Values | None, name: str) -> Float[Array, ""] | 
     return None if value is None else as_positive(value, name)
 
 
-def as_count(value: Any, name: str, *, least: int = 1, most: int = 2**31 - 1024) -> int:
+def as_count(value: Values, name: str, *, least: int = 1, most: int = 2**31 - 1024) -> int:
     """A static size. Whole floats such as 1e6 are accepted."""
     try:
-        whole: Any = int(value) if isinstance(value, float) and value.is_integer() else value
+        whole: Values = int(value) if isinstance(value, float) and value.is_integer() else value
         count = operator.index(whole)
     except TypeError:
-        raise ValueError(f"{name} must be a whole number known before tracing, but is {value!r}") from None
+        raise ValueError(
+            f"{name} must be a whole number known before tracing, but is {value!r}"
+        ) from None
     if isinstance(value, bool) or not least <= count <= most:
         raise ValueError(f"{name} must be from {least} to the limit of {most:,}, but is {value!r}")
     return count
 
 
-def as_sample(value: Values, name: str) -> Any:
-    """Finite numbers on their way into `jit`. NumPy input stays on the host, which is the quicker way in."""
+def as_sample(value: Values, name: str) -> Array | np.ndarray:
+    """Finite numbers on their way into `jit`.
+
+    NumPy input stays on the host, which is the quicker way in.
+    """
     if not isinstance(value, np.ndarray) and is_traced(value):
         return as_array(value, name)
     if (
@@ -125,12 +131,17 @@ def as_sample(value: Values, name: str) -> Any:
     ):
         return value  # The usual case, in a fifth of the time.
     array = as_numpy(value, name)
-    if array.dtype == np.float64 and not jax.config.read("jax_enable_x64") and abs(array).max(initial=0) > 3e38:
+    if (
+        array.dtype == np.float64
+        and not jax.config.read("jax_enable_x64")
+        and abs(array).max(initial=0) > 3e38
+    ):
         raise ValueError(f"{name} is too large for float32, at {abs(array).max():.3g}")
     return array
 
 
-def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Any:
+def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Values:
+    """A vector of this size, still on the host if it came from there."""
     array = as_sample(value, name)
     if array.shape != (size,) and not (size == 1 and array.ndim == 0):
         raise ValueError(f"{name} must have shape ({size},), but has shape {array.shape}")
@@ -138,7 +149,10 @@ def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Any:
 
 
 def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None:
-    """Lower and upper input limits, from a (lower, upper) tuple or from magnitudes. Infinity means none."""
+    """Lower and upper input limits, from a (lower, upper) tuple or from magnitudes.
+
+    Infinity means none.
+    """
     if limits is None:
         return None
     xp: Any = jnp if is_traced(limits) else np
@@ -151,7 +165,9 @@ def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None
             f"input_limits must be (lower, upper) or a magnitude, for {size} inputs, not {limits}"
         ) from None
     if xp is np and not (lower <= upper).all():
-        raise ValueError(f"input_limits must have lower <= upper and no NaN, but are {lower} and {upper}")
+        raise ValueError(
+            f"input_limits must have lower <= upper and no NaN, but are {lower} and {upper}"
+        )
     return jnp.asarray(xp.stack([lower, upper]))
 
 
@@ -165,24 +181,26 @@ def _is_pair(limits: Values, size: int) -> bool:
     first, second = limits
     if size == 2 and np.ndim(first) == np.ndim(second) == 0 and (is_traced(first) or not first < 0):
         raise ValueError(
-            f"input_limits {limits} could be (lower, upper) or the magnitudes of two inputs: pass a tuple "
-            "(lower, upper), in which each may have one number per input"
+            f"input_limits {limits} could be (lower, upper) or the magnitudes of two inputs: pass "
+            "a tuple (lower, upper), in which each may have one number per input"
         )
     return True
 
 
-def as_key(key: Any) -> Array:
-    """A typed random key from a key, a raw `PRNGKey` or an integer seed."""
-    if is_key(key) and key.shape == ():
-        return key
-    if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
+def as_key(key: Values) -> PRNGKeyArray:
+    """A typed random key from anything `KeyLike`."""
+    shape = getattr(key, "shape", None)
+    if is_key(key):
+        if shape == ():
+            return key
+    elif shape == (2,) and key.dtype == np.uint32:
         return jax.random.wrap_key_data(key)
-    if isinstance(key, int) or (getattr(key, "shape", None) == () and key.dtype.kind in "iu"):
+    elif isinstance(key, int) or (shape == () and key.dtype.kind in "iu"):
         return jax.random.key(key)
     raise ValueError(f"key must be one jax.random.key or an integer seed, but is {key!r}")
 
 
-def as_callable(function: Any, name: str) -> Callable[..., Any]:
+def as_callable(function: object, name: str) -> Callable[..., Any]:
     """A callable that is a pytree of arrays, so that it can cross `jit` and `scan`."""
     if not callable(function):
         raise ValueError(f"{name} must be a function, but is {function!r}")
@@ -194,40 +212,29 @@ def as_callable(function: Any, name: str) -> Callable[..., Any]:
 
 
 class _Callable(eqx.Module):
-    arrays: Any
-    rest: Any = eqx.field(static=True)
+    arrays: PyTree
+    rest: tuple[tuple[object, ...], Any] = eqx.field(static=True)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return eqx.combine(self.arrays, jax.tree.unflatten(self.rest[1], self.rest[0]))(*args, **kwargs)
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        leaves, structure = self.rest
+        return eqx.combine(self.arrays, jax.tree.unflatten(structure, leaves))(*args, **kwargs)
 
 
-def expect(value: Any, kind: Any, name: str, example: str) -> None:
+def expect(value: object, kind: Any, name: str, example: str) -> None:
     if not isinstance(value, kind):
         raise ValueError(f"{name} must be {example}, but is of type {type(value).__name__}")
 
 
-def overrides(value: Any, base: type, *methods: str) -> bool:
-    """Whether a subclass has its own version of one of these methods, which a quicker equivalent would ignore."""
+def overrides(value: object, base: type, *methods: str) -> bool:
+    """Whether a subclass has its own version of one of these methods, which a quicker equivalent
+    would ignore.
+    """
     return any(getattr(type(value), method) is not getattr(base, method) for method in methods)
 
 
 def shortest(durations: Iterable[int | None]) -> int | None:
     """The least of some numbers of steps, where None means no end."""
     return min((duration for duration in durations if duration is not None), default=None)
-
-
-def cast(tree: T, dtype: DTypeLike) -> T:
-    """Every floating-point array of the tree in one dtype."""
-
-    def convert(leaf: Any) -> Any:
-        return jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) and leaf.dtype != dtype else leaf
-
-    with contextlib.nullcontext() if is_traced(tree) else jax.core.eval_context():
-        return jax.tree.map(convert, tree)
-
-
-def select(condition: Bool[ArrayLike, ""], chosen: T, other: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
 def divide(numerator: ArrayLike, denominator: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Two calls that keep their meaning under JAX's transformations: one with a derivative rule, and one in float64."""
+"""Calls that keep their meaning under JAX's transformations: with a rule, and in float64."""
 
 import contextlib
 import functools
@@ -14,40 +14,61 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from ._arrays import cast, is_traced
-from ._compiled import precise
+from ._compiler import precise
+from ._trees import Packed, cast, is_traced, pack
 
 T = TypeVar("T")
 Flat = Callable[..., Sequence[Array]]  # From arrays to a list of arrays.
+Jaxpr = Any  # Its class differs between the versions of JAX.
+Results = tuple[Sequence[Any], Sequence[Any]]  # Values, and their tangents or batch axes.
 
 
 class WithDerivative(Generic[T]):
-    """`jax.custom_jvp`, for derivatives of any order. The function must not close over traced values.
+    """`jax.custom_jvp`, for derivatives of any order.
 
-    Reverse mode drops the rules inside a `scan`, so that a second derivative would be the implementation's, which
-    is wrong or impossible. It cannot see into this call.
+    The function must not close over traced values.
+
+    Reverse mode drops the rules inside a `scan`, so that a second derivative would be the
+    implementation's, which is wrong or impossible. It cannot see into this call.
     """
 
-    def __init__(self, function: Callable[..., T], nondiff_argnums: Sequence[int] = ()) -> None:
-        self._function = jax.custom_jvp(precise(function), tuple(nondiff_argnums))
+    def __init__(self, function: Callable[..., T]) -> None:
+        self._function = jax.custom_jvp(precise(lambda args: function(*args.unpack())))
 
     def defjvp(self, rule: Callable[..., tuple[T, T]]) -> None:
-        self._function.defjvp(precise(rule))
+        """A plain Python value among the arguments has itself as its tangent, or zero if a float."""
 
-    def __call__(self, *args: Any) -> T:
-        return _call_flat(_sealed, self._function, args)
+        def unpacked(primals: tuple[Packed[Any]], tangents: tuple[Packed[Any]]) -> tuple[T, T]:
+            still = lambda leaf: 0.0 if isinstance(leaf, float) else leaf
+            return rule(primals[0].unpack(), jax.tree.map(still, tangents[0].unpack()))
+
+        self._function.defjvp(precise(unpacked))
+
+    def __call__(self, *args: PyTree) -> T:
+        return _call_flat(_sealed, self._function, (pack(args),))
 
 
-def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: Any) -> T:
-    """Run a `compiled` function in float64 and round its result to `dtype`, under any transformation too.
+def jvp_of_arrays(function: Callable[..., T], primals: PyTree, tangents: PyTree) -> tuple[T, T]:
+    """`jax.jvp` within a `WithDerivative`'s rule, whose arguments may hold plain Python values."""
+    packed = pack(primals)
+    pairs = zip(jax.tree.leaves(primals), jax.tree.leaves(tangents), strict=True)
+    changes = [tangent for primal, tangent in pairs if eqx.is_array(primal)]
+    on_arrays = lambda arrays: function(*Packed(arrays, packed.skeleton).unpack())
+    return jax.jvp(on_arrays, (packed.arrays,), (changes,))
 
-    Riccati equations and normal equations square the condition number, which float32 cannot afford on real
-    plants. A TPU has no float64: there the host does the work, and only a compiled program stays in float32.
+
+def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: PyTree) -> T:
+    """Run a `compiled` function in float64 and round its result to `dtype`, under any
+    transformation too.
+
+    Riccati equations and normal equations square the condition number, which float32 cannot afford
+    on real plants. A TPU has no float64: there the host does the work, and only a compiled program
+    stays in float32.
     """
 
-    def widened(*args: Any) -> T:
+    def widened(*args: PyTree) -> T:
         widest = jax.dtypes.canonicalize_dtype(jnp.float64)
         return cast(function(*cast(args, widest)), dtype)
 
@@ -66,14 +87,21 @@ def float64_now() -> Iterator[None]:
         yield
 
 
-def _call_flat(call: Callable[..., Sequence[Array]], function: Callable[..., T], args: tuple[Any, ...]) -> T:
-    """`function(*args)`, by way of `call` on the traced leaves. The others keep their types and digits."""
+def _call_flat(
+    call: Callable[..., Sequence[Array]], function: Callable[..., T], args: tuple[PyTree, ...]
+) -> T:
+    """`function(*args)`, by way of `call` on the traced leaves.
+
+    The others keep their types and digits.
+    """
     traced, constant = eqx.partition(args, lambda leaf: isinstance(leaf, jax.core.Tracer))
     operands, structure = jax.tree.flatten(traced)
     result_structures = []
 
     def flat(*operands: Array) -> list[Array]:
-        results, result_structure = jax.tree.flatten(function(*eqx.combine(structure.unflatten(operands), constant)))
+        results, result_structure = jax.tree.flatten(
+            function(*eqx.combine(structure.unflatten(operands), constant))
+        )
         result_structures.append(result_structure)
         return results
 
@@ -86,13 +114,17 @@ def _only(function: Flat, operands: Sequence[Any], positions: Sequence[int]) -> 
 
     def partial(*chosen: Array) -> Sequence[Array]:
         replaced = dict(zip(positions, chosen, strict=True))
-        return function(*(replaced.get(position, operand) for position, operand in enumerate(operands)))
+        return function(
+            *(replaced.get(position, operand) for position, operand in enumerate(operands))
+        )
 
     return partial
 
 
 def _moving(tangents: Sequence[Any]) -> list[int]:
-    return [position for position, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    return [
+        position for position, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)
+    ]
 
 
 def _still(result: Array) -> ad.Zero:
@@ -102,7 +134,9 @@ def _still(result: Array) -> ad.Zero:
 def _primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.is_high = lambda *avals, **params: False  # Its own lowering expands any high-level primitives inside.
+    primitive.is_high = lambda *avals, **params: (
+        False
+    )  # Its own lowering expands any high-level primitives inside.
     primitive.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
     return primitive
 
@@ -116,21 +150,27 @@ def _sealed(function: Flat, *operands: Array) -> Sequence[Array]:
     return _sealed_p.bind(*operands, jaxpr=jax.make_jaxpr(function)(*operands))
 
 
-def _open(*operands: Array, jaxpr: Any) -> Sequence[Array]:
+def _open(*operands: Array, jaxpr: Jaxpr) -> Sequence[Array]:
     return jaxpr_as_fun(jaxpr)(*operands)
 
 
-def _sealed_batch(operands: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any) -> Any:
+def _sealed_batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Jaxpr
+) -> Results:
     results = _sealed(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)), *operands)
     return results, [0] * len(results)
 
 
-def _sealed_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
+def _sealed_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Jaxpr) -> Results:
     moving = _moving(tangents)
     function = _only(jaxpr_as_fun(jaxpr), primals, moving)
-    results, changes = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+    results, changes = jax.jvp(
+        function, [primals[i] for i in moving], [tangents[i] for i in moving]
+    )
     pairs = zip(results, changes, strict=True)
-    return results, [change if eqx.is_inexact_array(result) else _still(result) for result, change in pairs]
+    return results, [
+        change if eqx.is_inexact_array(result) else _still(result) for result, change in pairs
+    ]
 
 
 _sealed_p.def_impl(_open)
@@ -139,8 +179,8 @@ batching.primitive_batchers[_sealed_p] = _sealed_batch
 ad.primitive_jvps[_sealed_p] = _sealed_jvp
 
 
-# A wide call takes and gives narrow arrays. Its batches and derivatives are wide calls too, since JAX would round
-# whatever float64 it met outside `enable_x64`.
+# A wide call takes and gives narrow arrays. Its batches and derivatives are wide calls too, since
+# JAX would round whatever float64 it met outside `enable_x64`.
 
 _wide_p = _primitive("jaxctrl_wide")
 
@@ -151,39 +191,54 @@ def _wide(function: Flat, *operands: Array) -> Sequence[Array]:
     return _wide_p.bind(*operands, function=function, jaxpr=jaxpr)
 
 
-def _run_wide(function: Callable[..., T], *args: Any) -> T:
+def _run_wide(function: Callable[..., T], *args: PyTree) -> T:
     with float64_now():
         return function(*(jax.device_get(args) if jax.default_backend() == "tpu" else args))
 
 
-def _lower_wide(x64: bool, context: Any, *operands: Any, function: Flat, jaxpr: Any) -> Any:
-    # A program exported for several platforms passes the platform's number around, as a default integer.
+def _lower_wide(x64: bool, context: Any, *operands: Any, function: Flat, jaxpr: Jaxpr) -> Any:
+    # A program exported for several platforms passes the platform's number around, as a default
+    # integer.
     integer = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64 if x64 else 32))
     numbers = [stablehlo.convert(integer, number) for number in context.dim_var_values]
     with jax.enable_x64(x64):
         return mlir.lower_fun(function)(context.replace(dim_var_values=numbers), *operands)
 
 
-def _wide_batch(operands: Sequence[Array], axes: Sequence[int | None], *, function: Flat, jaxpr: Any) -> Any:
+def _wide_batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, function: Flat, jaxpr: Jaxpr
+) -> Results:
     results = _wide(jax.vmap(function, tuple(axes)), *operands)
     return results, [0] * len(results)
 
 
-def _wide_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, function: Flat, jaxpr: Any) -> Any:
-    moving, count = _moving(tangents), len(primals)
+def _wide_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, function: Flat, jaxpr: Jaxpr
+) -> Results:
+    moving = _moving(tangents)
+    count = len(primals)
 
     def push_forward(*operands: Array) -> list[Array]:
-        point, direction = operands[:count], operands[count:]
-        changes = jax.jvp(_only(function, point, moving), tuple(point[i] for i in moving), direction)[1]
+        point = operands[:count]
+        direction = operands[count:]
+        changes = jax.jvp(
+            _only(function, point, moving), tuple(point[i] for i in moving), direction
+        )[1]
         return [change for change in changes if change.dtype != jax.dtypes.float0]
 
     results = _wide_p.bind(*primals, function=function, jaxpr=jaxpr)
     changes = iter(_wide(push_forward, *primals, *(tangents[i] for i in moving)))
-    return results, [next(changes) if eqx.is_inexact_array(result) else _still(result) for result in results]
+    return results, [
+        next(changes) if eqx.is_inexact_array(result) else _still(result) for result in results
+    ]
 
 
-def _wide_transpose(cotangents: Sequence[Any], *operands: Any, function: Flat, jaxpr: Any) -> list[Array | None]:
-    linear = [position for position, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+def _wide_transpose(
+    cotangents: Sequence[Any], *operands: Any, function: Flat, jaxpr: Jaxpr
+) -> list[Array | None]:
+    linear = [
+        position for position, operand in enumerate(operands) if ad.is_undefined_primal(operand)
+    ]
     given = [position for position in range(len(operands)) if position not in linear]
     shapes = [operands[position].aval for position in linear]
     count = len(operands)

@@ -1,27 +1,22 @@
-"""Compiling and running the library's programs: their precision, the compiler's options, and fetching results."""
+"""Compiling the library's programs: their precision, and the compiler's options."""
 
 import functools
-import os
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 import jax.core
-import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes, get_abstract_mesh
-from jaxtyping import Array
-
-from ._arrays import expect
+from jaxtyping import PyTree
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-# The programs are many small loops. These options halve their compile time and memory, and keep XLA from handing
-# small work to threads or to a library, which costs more than it saves. An unknown option is an error, so each is
-# listed with the first version of JAX that lacks it or is untested.
+# The programs are many small loops. These options halve their compile time and memory, and keep XLA
+# from handing small work to threads or to a library, which costs more than it saves. An unknown
+# option is an error, so each is listed with the first version of JAX that lacks it or is untested.
 _OPTIONS = (
     ("xla_backend_optimization_level", 2, (0, 13)),
     ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", (0, 13)),
@@ -33,8 +28,6 @@ _CPU_OPTIONS = {name: value for name, value, until in _OPTIONS if jax.__version_
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
-
-_let_others_run = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 
 def precise(function: Callable[P, T]) -> Callable[P, T]:
@@ -51,7 +44,9 @@ def precise(function: Callable[P, T]) -> Callable[P, T]:
 def on_cpu() -> bool:
     """Whether to tune for a CPU. Either answer gives the same results on any backend."""
     device = jax.default_device.value
-    return (jax.default_backend() if device is None else getattr(device, "platform", device)) == "cpu"
+    return (
+        jax.default_backend() if device is None else getattr(device, "platform", device)
+    ) == "cpu"
 
 
 def is_outermost() -> bool:
@@ -59,10 +54,16 @@ def is_outermost() -> bool:
     return get_opaque_trace_state() == _UNTRANSFORMED
 
 
-def compiled(function: Callable[P, T], transform: Any = eqx.filter_jit, *, any_mesh: bool = True) -> Callable[P, T]:
-    """`jit`, with full-precision products. Only an outermost call may choose the compiler's options."""
+def compiled(
+    function: Callable[P, T],
+    transform: Callable[..., Any] = eqx.filter_jit,
+    *,
+    any_mesh: bool = True,
+) -> Callable[P, T]:
+    """`jit`, with full-precision products. Only an outermost call may choose compiler options."""
     exact = precise(function)
-    plain, tuned = transform(exact), transform(exact, compiler_options=_CPU_OPTIONS)
+    plain = transform(exact)
+    tuned = transform(exact, compiler_options=_CPU_OPTIONS)
 
     def chosen() -> Any:
         free = is_outermost() and not jax.config.read("jax_disable_most_optimizations")
@@ -78,34 +79,45 @@ def compiled(function: Callable[P, T], transform: Any = eqx.filter_jit, *, any_m
     return call
 
 
-def _sharded_by_compiler(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-    """Call a function with any explicit mesh made automatic. JAX refuses to loop over explicitly sharded lanes."""
+def _sharded_by_compiler(
+    function: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
+) -> T:
+    """Call a function with any explicit mesh made automatic.
+
+    JAX refuses to loop over explicitly sharded lanes.
+    """
     arrays, rest = eqx.partition((args, kwargs), lambda leaf: isinstance(leaf, jax.Array))
-    meshes = [get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))]
+    meshes = [
+        get_abstract_mesh(),
+        *(jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)),
+    ]
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return function(*args, **kwargs)
 
-    def on_arrays(arrays: Any) -> T:
+    def on_arrays(arrays: PyTree) -> T:
         args, kwargs = eqx.combine(arrays, rest)
         return function(*args, **kwargs)
 
-    automatic: Any = auto_axes(on_arrays, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, PartitionSpec()))
+    automatic: Any = auto_axes(
+        on_arrays, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, PartitionSpec())
+    )
     return automatic(arrays)
 
 
 def jit(function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()) -> Callable[P, T]:
-    """`jax.jit` for your own function of the library's calls, with the compiler options that those use.
+    """`jax.jit` for your own function of the library's calls, with their compiler options.
 
     JAX takes options only from the outermost `jit`, so apply it last: `jit(jax.grad(f))`.
+
+    Args:
+        function: The function to compile.
+        static_argnames: As for `jax.jit`.
+
+    Returns:
+        The compiled function, which gives the same results as under `jax.jit`.
     """
-    expect(function, Callable, "function", "a function")
-    return compiled(function, functools.partial(jax.jit, static_argnames=static_argnames), any_mesh=False)
-
-
-def soon_on_host(array: Array) -> np.ndarray:
-    """A result that is nearly ready. Sleeping and waking would take longer than a controller's step."""
-    deadline = time.perf_counter() + 5e-4
-    while not array.is_ready() and time.perf_counter() < deadline:  # pyright: ignore[reportAttributeAccessIssue]
-        _let_others_run()
-    return np.asarray(array)
+    if not callable(function):
+        raise ValueError(f"function must be a function, but is of type {type(function).__name__}")
+    transform = functools.partial(jax.jit, static_argnames=static_argnames)
+    return compiled(function, transform, any_mesh=False)

@@ -7,10 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from ._arrays import is_traced
+from .._backend import is_traced
 
 
 class Fault(enum.IntEnum):
+    """Why a run failed.
+
+    Attributes:
+        NONE: It did not.
+        DIVERGED: A signal is not finite, or is 1e10 times the disturbance.
+        PROJECTION_FAILED: A projection did not converge.
+        IDENTIFICATION_FAILED: Exploring gave no model.
+        NEEDS_FLOAT64: Round-off in float32 has changed the run by over 1%.
+        OUT_OF_DATA: A recording has ended.
+    """
+
     NONE = 0
     DIVERGED = 1
     PROJECTION_FAILED = 2
@@ -39,11 +50,17 @@ _CAUSES = {
 
 
 class RunError(RuntimeError):
-    """A run met a fault. `fault` says which, and `step` when, counting from 0."""
+    """A run met a fault.
+
+    Args:
+        fault: Which one.
+        step: When, counting from 0.
+    """
 
     def __init__(self, fault: Fault, step: int) -> None:
         super().__init__(fault, step)
-        self.fault, self.step = fault, step
+        self.fault = fault
+        self.step = step
 
     def __str__(self) -> str:
         return _CAUSES[self.fault].format(step=self.step)
@@ -54,17 +71,24 @@ def fault_if(condition: Bool[Array, "*shape"], fault: Fault) -> Int[Array, "*sha
 
 
 class Status(NamedTuple):
-    """The first fault of a run (a `Fault` code) and its step, or 0 and -1."""
+    """The first fault of a run.
+
+    Attributes:
+        fault: A `Fault` code, which is 0 if there was none.
+        step: Its step, or -1.
+    """
 
     fault: Int[Array, ""]
     step: Int[Array, ""]
 
     @staticmethod
     def fine() -> "Status":
+        """The status before any fault."""
         return Status(jnp.int32(Fault.NONE), jnp.int32(-1))
 
     @property
-    def ok(self) -> Bool[Array, ""]:
+    def ok(self) -> Bool[Array, "..."]:
+        """Whether there was no fault."""
         return self.fault == jnp.int32(Fault.NONE)
 
     def record(self, faults: Int[Array, " n"], times: Int[Array, " n"]) -> "Status":
@@ -84,17 +108,42 @@ class Status(NamedTuple):
 
 
 class StepInfo(NamedTuple):
-    """What one update of a learner or a controller reports."""
+    """What one update of a learner or a controller reports.
+
+    Attributes:
+        fault: A `Fault` code. Any but 0 ends the run.
+        projected: Whether a constraint on the parameters was active.
+    """
 
     fault: Int[Array, ""]
     projected: Bool[Array, ""]
 
     @staticmethod
     def quiet(*shape: int) -> "StepInfo":
+        """A report of nothing.
+
+        Args:
+            *shape: The shape of a stack of reports; by default there is one.
+
+        Returns:
+            No fault, and no projection.
+        """
         return StepInfo(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, bool))
 
     def ending_at(self, duration: int | None, t: Int[Array, "*shape"]) -> "StepInfo":
-        """With a fault if a recording has ended. An index past its end would silently give the last entry."""
+        """With a fault if a recording has ended.
+
+        An index past its end would silently give the last entry.
+        """
         if duration is None:
             return self
-        return self._replace(fault=jnp.where(t >= duration, jnp.int32(Fault.OUT_OF_DATA), self.fault))
+        return self._replace(
+            fault=jnp.where(t >= duration, jnp.int32(Fault.OUT_OF_DATA), self.fault)
+        )
+
+
+def as_info(info: object) -> StepInfo:
+    """What a user's `update` reported, in fixed dtypes. Anything but a StepInfo reports nothing."""
+    if not isinstance(info, StepInfo):
+        return StepInfo.quiet()
+    return StepInfo(jnp.asarray(info.fault, jnp.int32), jnp.asarray(info.projected, bool))

@@ -1,0 +1,111 @@
+"""Control flow that stays cheap under `vmap`, whose batch elements are called lanes here."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from equinox.internal import unvmap_any
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_batching import custom_vmap, sequential_vmap
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Bool, PyTree
+
+from ._compiler import on_cpu, precise
+from ._primitives import WithDerivative
+from ._trees import select
+
+T = TypeVar("T")
+
+# The trace whose rare branches are being left out, and a list for their conditions.
+_SKIPPING: ContextVar[tuple[object, list[Array]] | None] = ContextVar("skipping", default=None)
+
+
+def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """True if the flag holds in some lane. A `lax.cond` on it stays a branch under `vmap`."""
+    return unvmap_any(flag)
+
+
+def kept(tree: T) -> T:
+    """Mark the result of an iterative solve, so that `rematerialised` code does not solve again."""
+    return jax.tree.map(lambda leaf: checkpoint_name(leaf, "solved"), tree)
+
+
+def rematerialised(function: Callable[..., T]) -> Callable[..., T]:
+    """In reverse mode, compute the intermediates again rather than store them, apart from what is
+    `kept`.
+    """
+    return jax.checkpoint(function, policy=jax.checkpoint_policies.save_only_these_names("solved"))
+
+
+def rarely(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+    """`work()` where needed, at no cost when no lane needs it.
+
+    `work` must be finite in the other lanes.
+    """
+    return if_any_lane(needed, lambda: select(needed, work(), otherwise), otherwise)
+
+
+def if_any_lane(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+    """`work()` in every lane, if some lane needs it."""
+    skipping = _SKIPPING.get()
+    if skipping is not None and skipping[0] == get_opaque_trace_state():
+        skipping[1].append(needed)
+        return otherwise
+    # Without the checkpoint, reverse mode would fill the residuals of `work` on every idle call.
+    return lax.cond(any_lane(needed), rematerialised(work), lambda: otherwise)
+
+
+@contextlib.contextmanager
+def skipping_rare_work() -> Iterator[list[Array]]:
+    """Leave this trace's rare branches out. The list receives whether each was needed."""
+    skipped = []
+    token = _SKIPPING.set((get_opaque_trace_state(), skipped))
+    try:
+        yield skipped
+    finally:
+        _SKIPPING.reset(token)
+
+
+def is_skipping() -> bool:
+    return _SKIPPING.get() is not None
+
+
+def per_lane(function: Callable[..., T]) -> Callable[..., T]:
+    """Run lanes one after another on a CPU. The caller supplies the derivative rule.
+
+    Batched LAPACK calls wait on XLA's thread pool, and deadlock when the pool's own threads all
+    make one.
+    """
+    return sequential_vmap(function) if on_cpu() else function
+
+
+def map_lanes(function: Callable[..., T]) -> Callable[..., T]:
+    """Map over a leading axis. On a CPU, one lane at a time keeps its matrices in cache."""
+    if not on_cpu():
+        return jax.vmap(function)
+    return lambda *args: lax.map(lambda lane: function(*lane), args)
+
+
+def when_batched(single: Callable[..., T], batch: Callable[..., T]) -> Callable[..., T]:
+    """`single`, evaluated under `vmap` by `batch`, which takes and returns a leading lane axis."""
+    switched = custom_vmap(single)
+
+    @switched.def_vmap
+    def _batch(size: int, batched: PyTree, *args: PyTree) -> tuple[T, PyTree]:
+        results = precise(batch)(*_broadcast(size, tuple(batched), args))
+        return results, jax.tree.map(lambda _: True, results)
+
+    function = WithDerivative(lambda *args: switched(*args))
+    function.defjvp(lambda primals, tangents: jax.jvp(single, primals, tangents))
+    return function
+
+
+def _broadcast(size: int, batched: PyTree, tree: T) -> T:
+    def with_lanes(leaf: Array, varies: bool) -> Array:
+        return leaf if varies else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+    return jax.tree.map(with_lanes, tree, batched)

@@ -1,0 +1,66 @@
+"""Operations whose plain form XLA's CPU backend lays out badly."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+
+def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
+    """A transpose that is really carried out, for use in a product.
+
+    XLA folds a plain transpose into the product, and such a product wakes the thread pool, which
+    takes several times longer than the arithmetic.
+    """
+    return lax.optimization_barrier(lax.optimization_barrier(matrix).T)
+
+
+def stored(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The array, computed once. XLA repeats cheap work for each reader, but not a division."""
+    return array / (1 + jnp.isnan(array).astype(array.dtype))
+
+
+def standard_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    """`jax.random.normal` in float32. Drawn flat, the same numbers come sooner."""
+    return jax.random.normal(key, (math.prod(shape),), jnp.float32).reshape(shape)
+
+
+def sum_of_outer_products(
+    left: Float[Array, "batch terms k"], right: Float[Array, "batch terms k"]
+) -> Float[Array, "batch k k"]:
+    terms = left.shape[1]
+    if terms > 9:
+        return jnp.einsum("bti,btj->bij", left, right)
+    # Written out, it fuses into one loop.
+    products = [left[:, term, :, None] * right[:, term, None] for term in range(terms)]
+    return sum(products[1:], products[0])
+
+
+def windows(
+    history: Float[Array, "past *sample"], new: Float[Array, "n *sample"], axis: int = 1
+) -> tuple[Float[Array, "past *sample"], Float[Array, "n ..."]]:
+    """Append samples to a history, oldest first.
+
+    Returns the history at its old length, and each new sample's window of past + 1 samples,
+    newest first along `axis`.
+    """
+    lags = len(history) + 1
+    joined = jnp.concatenate([history, new])
+    backwards = jnp.moveaxis(joined[::-1], 0, axis - 1)
+    if len(new) == 1:
+        return joined[1:], backwards[None]
+
+    # Laid out so, each window is one run of memory, and copying it vectorises.
+    leading = new.shape[1:axis]
+    trailing = new.shape[axis:]
+    width = math.prod(trailing)
+    flat = stored(backwards.reshape(*leading, -1))
+    starts = width * np.arange(len(new), dtype=np.int32)[::-1]
+    lagged = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, lags * width, -1))(starts)
+    # With this second reader XLA stores `flat`, rather than gather each entry from its sources.
+    recent = flat[..., : (lags - 1) * width].reshape(*leading, lags - 1, *trailing)
+    history = jnp.moveaxis(recent, axis - 1, 0)[::-1]
+    return history, lagged.reshape(len(new), *leading, lags, *trailing)

@@ -1,0 +1,64 @@
+"""Calls from a Python loop, where handing over the arguments takes longer than the work."""
+
+import os
+import time
+import weakref
+from typing import Any, TypeVar
+
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, PyTree
+
+from ._compiler import is_outermost
+from ._trees import Packed, pack
+
+T = TypeVar("T")
+
+_LONGEST_POLL = 5e-4  # Seconds.
+_let_others_run = getattr(os, "sched_yield", lambda: None)  # Windows has none.
+
+_PACKED: dict[int, Packed[Any]] = {}
+
+
+def packed_once(module: T) -> Packed[T]:
+    """`pack`, remembered for as long as the module lives. Modules never change."""
+    if id(module) not in _PACKED:
+        if not is_outermost():  # Its arrays may be tracers, which must not outlive their trace.
+            return pack(module)
+        _PACKED[id(module)] = pack(module)
+        weakref.finalize(module, _PACKED.pop, id(module), None)
+    return _PACKED[id(module)]
+
+
+def quick_method(function: T) -> T:
+    """A method that binds to a pytree, as Equinox's do, but without building a module."""
+
+    class Method:
+        def __get__(self, module: object, owner: type | None = None) -> object:
+            return function if module is None else Partial(function, module)  # pyright: ignore[reportArgumentType]
+
+    return Method()  # pyright: ignore[reportReturnType]
+
+
+def changes(before: PyTree, after: PyTree) -> PyTree:
+    """The fields of nested NamedTuples that differ. `jit` would copy those that it returns."""
+    if type(before) is not type(after) or not hasattr(before, "_fields"):
+        return after
+    pairs = zip(before._fields, before, after, strict=True)
+    return {name: changes(old, new) for name, old, new in pairs if old is not new}
+
+
+def with_changes(before: PyTree, changed: PyTree) -> PyTree:
+    """The inverse of `changes`."""
+    if not isinstance(changed, dict) or not hasattr(before, "_fields"):
+        return changed
+    fields = {name: with_changes(getattr(before, name), part) for name, part in changed.items()}
+    return before._replace(**fields)
+
+
+def soon_on_host(array: Array) -> np.ndarray:
+    """A result that is nearly ready. Sleeping and waking would take longer than a step."""
+    deadline = time.perf_counter() + _LONGEST_POLL
+    while not array.is_ready() and time.perf_counter() < deadline:  # pyright: ignore[reportAttributeAccessIssue]
+        _let_others_run()
+    return np.asarray(array)

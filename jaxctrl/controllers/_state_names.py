@@ -1,0 +1,70 @@
+"""The names under which a state's leaves are stored, and the migration of each older format."""
+
+from collections.abc import Iterator, Mapping
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ..core._files import FORMAT
+
+# The library's class: {field: its name in users' files}. "" adds no name of its own. Any other
+# field is stored under its own name, so when one is renamed or moved it needs a row here.
+STORED_AS = {
+    "DRCState": {"response": "own"},
+    "BackOffState": {"inner": ""},
+    "Ridge": {"diagonal": "held", "period": "page"},
+    "NewtonState": {"V": "0", "multiplier": "1"},
+    "SumState": {"G": "0", "rounds": "1", "metric": "2"},
+    "Model": {"reach": ""},
+    "Reach": {"weighted": "reach", "unweighted": "unweighted_reach"},
+}
+
+Stored = dict[str, np.ndarray]
+Wanted = Mapping[str, object]  # An example of each leaf that the reader expects.
+
+
+def named_leaves(state: PyTree) -> dict[str, object]:
+    """The leaves in order, each under a path such as `.learner.V`."""
+    leaves = {}
+    for path, leaf in _paths(state):
+        name = "." + ".".join(path)
+        while name in leaves:  # The keys of a dict may hold dots.
+            name += "'"
+        leaves[name] = leaf
+    return leaves
+
+
+def _paths(node: PyTree) -> Iterator[tuple[tuple[str, ...], object]]:
+    kind = type(node)
+    renamed = STORED_AS.get(kind.__name__, {}) if kind.__module__.startswith("jaxctrl.") else {}
+    for step, child in jax.tree.leaves_with_path(node, lambda other: other is not node):
+        if not step:
+            yield (), child
+            continue
+        field = jax.tree_util.keystr(step, simple=True)
+        own = () if renamed.get(field) == "" else (renamed.get(field, field),)
+        for path, leaf in _paths(child):
+            yield (*own, *path), leaf
+
+
+def _from_format_1(arrays: Stored, wanted: Wanted) -> Stored:
+    added = {}
+    for name, example in wanted.items():
+        if name.endswith((".audit.drift", ".audit.size", ".audit.error", ".audit.excess")):
+            added[name] = np.zeros_like(example)  # A run's audit begins anew.
+        # It held one reach, which was the kind that its learner reads.
+        if name.endswith(".unweighted_reach"):
+            reach = name.removesuffix("unweighted_reach") + "reach"
+            added |= {name: arrays[reach]} if reach in arrays else {}
+    return added | arrays
+
+
+_MIGRATIONS = {1: _from_format_1}  # From each format to the next.
+
+
+def migrated(arrays: Stored, version: int, wanted: Wanted) -> Stored:
+    """A file's arrays, as the current format would hold them."""
+    for older in range(version, FORMAT):
+        arrays = _MIGRATIONS[older](arrays, wanted)
+    return arrays

@@ -1,0 +1,1 @@
+"""Example plants, and the named experiments of the command line."""

@@ -1,0 +1,1 @@
+"""A controller in a loop that the library does not own."""

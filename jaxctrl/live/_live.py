@@ -1,0 +1,207 @@
+"""A controller inside a loop that the library does not own."""
+
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float, PyTree
+
+from .._backend import cast
+from ..controllers._drc import DRC
+from ..controllers._settings import Settings, settings_of
+from ..controllers._states import read_state, write_state
+from ..core._arrays import KeyLike, Values, as_key, as_limits, as_numpy, as_vector
+from ..core._controller import Controller, Signature, as_controller
+from ..core._cost import Cost, check_cost
+from ..core._files import FilePath, load_arrays
+from ..core._status import Fault, RunError
+from ..evaluation._plain_loop import initial_controller_state
+from ..systems._conditioning import check_rounding
+from ..systems._linear_controller import LinearController
+from ..systems._plant import LinearSystem
+from ._program import Program, input_count
+
+
+class Live:
+    """Holds a controller's state, and steps it on NumPy arrays.
+
+    Call `u = act(y)`, apply u, and then call `update()`. A call that raises leaves the state as it
+    was. It compiles when it is built, or for a controller with no `signature` on the first `act`.
+
+    Args:
+        controller: Any controller.
+        cost: The cost that it learns from.
+        input_limits: A tuple (lower, upper), or one number for both signs.
+        key: For a controller that draws random numbers, which are then those of `simulate`.
+
+    Attributes:
+        steps: How many steps have been finished.
+
+    Examples:
+        >>> cost = jc.Quadratic(1.0, 0.1)
+        >>> live = jc.Live(jc.drc_ons(jc.LinearSystem(0.8, 1.0), cost), cost, input_limits=2.0)
+        >>> y = np.zeros(1)
+        >>> for t in range(500):
+        ...     u = live.act(y)
+        ...     y = 0.8 * y + u + np.sin(0.2 * t)  # Stands in for the hardware.
+        ...     live.update()
+        >>> bool(abs(y) < 0.3)
+        True
+    """
+
+    def __init__(
+        self,
+        controller: Controller[Any],
+        cost: Cost,
+        *,
+        input_limits: Values | None = None,
+        key: KeyLike = 0,
+    ) -> None:
+        controller = as_controller(controller)
+        check_cost(cost)
+        _check_rounding(controller)
+        self._dtype = _dtype_of(controller)
+        self._controller = cast(controller, self._dtype)
+        self._cost = cost
+        self._input_limits = np.inf if input_limits is None else input_limits
+        self._initial = initial_controller_state(controller, as_key(key), self._dtype)
+        self._pending: tuple[np.ndarray, np.ndarray] | None = None  # An unfinished step's y and u.
+        self._program: Program | None = None
+        self.steps = 0
+        if controller.signature is not None:
+            self._start(controller.signature[0], self._initial)
+
+    @property
+    def state(self) -> PyTree:
+        """The controller's state after the last `update`."""
+        return self._initial if self._program is None else self._program.unpack(self._packed)
+
+    def act(self, y: Values) -> Float[np.ndarray, " du"]:
+        """Begin a step.
+
+        Args:
+            y: The measurement.
+
+        Returns:
+            The input to apply, within the limits.
+        """
+        if self._pending is not None:
+            raise RuntimeError("act was called twice: call update after applying each input")
+        program = self._program
+        if program is None:
+            program = self._start(as_numpy(y, "the measurement y").size, self._initial)
+        y = as_vector(y, program.dy, "the measurement y", self._dtype)
+        u = program.act(self._packed, y)
+        if not all(map(math.isfinite, u.tolist())):
+            raise RunError(Fault.DIVERGED, self.steps)
+        u = np.minimum(np.maximum(u, self._lower), self._upper)
+        self._pending = y, u
+        return u.copy()
+
+    def update(self, u_applied: Values | None = None) -> None:
+        """Finish the step, and learn from it.
+
+        A step that cannot be learned from is dropped with a `RunError`, and `act` may follow.
+
+        Args:
+            u_applied: The input that the plant really received, if not the one that `act` gave.
+        """
+        if self._pending is None or self._program is None:
+            raise RuntimeError("update was called before act")
+        y, u = self._pending
+        if u_applied is not None:
+            u = as_vector(u_applied, len(u), "u_applied", self._dtype)
+        if self._ends:
+            self._check(len(y), len(u), self.steps + 1)
+        packed, fault = self._program.update(self._packed, y, u)
+        self._pending = None
+        if fault:
+            raise RunError(Fault(fault), self.steps)
+        self._packed = packed
+        self.steps += 1
+
+    def save(self, path: FilePath) -> None:
+        """Write the state, at any point in a step, with the controller's model and settings.
+
+        Args:
+            path: The file, which appears whole or not at all. An existing one keeps its mode, and
+                a symbolic link is followed.
+        """
+        sizes = (0, 0) if self._program is None else (self._program.dy, self._program.du)
+        write_state(path, self._stored(*sizes), self._settings)
+
+    def load(self, path: FilePath) -> None:
+        """Continue from a file that a `Live` with the same controller saved.
+
+        Args:
+            path: The file. If its controller differs from this one by more than rounding, a
+                `ValueError` names the setting, and the state stays as it was.
+        """
+        program = self._program
+        if self._controller.signature is None:
+            arrays = load_arrays(path)
+            dy, du = (np.size(arrays.get(name, ())) for name in (".y", ".u"))
+        else:
+            dy, du, _ = self._controller.signature
+        stored = read_state(path, self._stored(dy, du), self._settings)
+        state = stored["state"]
+        if dy == 0:  # It was saved before its first step.
+            self._initial = state
+            self._program = None
+        else:
+            # A stored random key may be of another implementation.
+            if program is None or program.dy != dy or not program.fits(state):
+                program = self._start(dy, state)
+            self._packed = program.pack(int(stored["steps"]), state)
+        self.steps = int(stored["steps"])
+        self._pending = (stored["y"], stored["u"]) if stored["pending"] else None
+
+    def _start(self, dy: int, state: PyTree) -> Program:
+        """Compile for measurements of this size, and stand at the first step."""
+        du = input_count(self._controller, self._cost, state, dy, self._dtype)
+        self._check(dy, du, 0)
+        limits = np.asarray(as_limits(self._input_limits, du), self._dtype)
+        program = Program(self._controller, self._cost, state, Signature(dy, du, self._dtype))
+        self._lower, self._upper = limits
+        self._ends = False
+        try:
+            self._check(dy, du, 2**31)
+        except ValueError:  # A recorded reference or cost runs out, so every step is checked.
+            self._ends = True
+        self._packed = program.pack(0, state)
+        self._program = program
+        return program
+
+    def _check(self, dy: int, du: int, steps: int) -> None:
+        self._controller.check(dy, du, steps)
+        self._cost.check(dy, steps)
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        return settings_of(self._controller)
+
+    def _stored(self, dy: int, du: int) -> dict[str, Any]:
+        y, u = self._pending or (np.zeros(dy, self._dtype), np.zeros(du, self._dtype))
+        pending = np.bool_(self._pending is not None)
+        return dict(state=self.state, steps=np.int32(self.steps), pending=pending, y=y, u=u)
+
+
+def _dtype_of(controller: Controller[Any]) -> np.dtype:
+    """That of its signature, or else the widest of its arrays, or else JAX's default."""
+    if controller.signature is not None:
+        return np.dtype(controller.signature[2])
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(eqx.filter(controller, eqx.is_inexact_array))]
+    widest = np.result_type(np.float32, *dtypes) if dtypes else float
+    return np.dtype(jax.dtypes.canonicalize_dtype(widest))
+
+
+def _check_rounding(controller: Controller[Any]) -> None:
+    nominal = controller.linear_part()
+    if not isinstance(nominal, LinearController):
+        return
+    drc = controller.comparator_class()
+    model = drc.core.model if isinstance(drc, DRC) else None
+    check_rounding(model if isinstance(model, LinearSystem) else None, nominal)
