@@ -33,10 +33,9 @@ def python_loop():
         task, measurements = task_of(size), np.random.default_rng(0).normal(size=(500, size.dy))
         controller = controller_of(task, size)
         live = jc.Live(controller, task.cost)
+        start = controller.init()
 
-        def functional(
-            task=task, controller=controller, measurements=measurements, start=controller.init()
-        ):
+        def functional(task=task, controller=controller, measurements=measurements, start=start):
             state = start
             for y in measurements:
                 u, state = controller.act(state, y)

@@ -116,7 +116,7 @@ def active_radius():
         root @ cp.hstack([cp.vec(block, order="C") for block in blocks]) - target
     )
     problem = cp.Problem(cp.Minimize(distance), [sum(map(cp.sigma_max, blocks)) <= 0.2])
-    root.value = np.linalg.inv(np.asarray(final.learner.V, float))
+    root.value = np.linalg.inv(np.asarray(final.core.learner.V, float))
     target.value = root.value @ (
         np.ravel(final.params) + 1e-3 * np.random.default_rng(0).normal(size=60)
     )
@@ -200,7 +200,9 @@ jc.compare(task, {"": controller_of(task, size)}, steps=10**6, seeds=1000)"""
     scripts = {f"gradient, medium, 1e5 steps, {jit}": gradient.format(jit=jit) for jit in JITS}
     scripts["compare with regret, small, 1000 seeds of 1e6 steps"] = study
     # Not `ru_maxrss`, which starts at the parent process's peak.
-    peak = "\nprint(int(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]) * 1024 / 1e9)"
+    peak = """
+kilobytes = Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]
+print(int(kilobytes) * 1024 / 1e9)"""
     for case, script in scripts.items():
         yield dict(case=case, value=in_fresh_process(script + peak), unit="GB, whole process")
 

@@ -1,6 +1,5 @@
 """Online control in JAX: controllers that learn to reject disturbances, and compiled regret
-experiments.
-"""
+experiments."""
 
 from importlib.metadata import version as _version
 

@@ -1,4 +1,4 @@
-"""The `jaxctrl` command: run a named experiment, print its table, and write its figure and results."""
+"""The `jaxctrl` command: run a named experiment, and write its table, figure and results."""
 
 import argparse
 import sys

@@ -10,14 +10,12 @@ import jaxtyping
 import pytest
 
 # Every call within the package has its annotations and array shapes checked.
-jaxtyping.install_import_hook("jaxctrl", os.environ.get("CHECKER") or "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
+jaxtyping.install_import_hook("jaxctrl", "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=20, database=None
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -38,6 +36,7 @@ def release_compiled_programs():
 def strict_and_quick_to_compile(request):
     """Quick tests spend their time compiling. The slow ones run the code as users do."""
     quick = "slow" not in request.keywords
+    strict = quick and "lenient" not in request.keywords
     jax.config.update("jax_disable_most_optimizations", quick)
-    jax.config.update("jax_numpy_dtype_promotion", "strict" if quick else "standard")
-    jaxtyping.config.update("jaxtyping_disable", not quick or "mistyped" in request.keywords)
+    jax.config.update("jax_numpy_dtype_promotion", "strict" if strict else "standard")
+    jaxtyping.config.update("jaxtyping_disable", not strict)

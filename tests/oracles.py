@@ -9,11 +9,7 @@ import scipy.linalg as la
 
 def random_plant(rng, dx, du, dy, radius=0.8):
     A = rng.normal(size=(dx, dx))
-    return (
-        A * radius / max(abs(la.eigvals(A))),
-        rng.normal(size=(dx, du)),
-        rng.normal(size=(dy, dx)),
-    )
+    return (A * radius / max(abs(la.eigvals(A))), rng.normal(size=(dx, du)), rng.normal(size=(dy, dx)))
 
 
 def minimise_in_ball(root, target, shape, radius):
@@ -32,18 +28,8 @@ def nominal_matrices(A, B, C, Q, R, K=None):
     """A0, B0, Bu, C0, D0 and Cw of a static gain or, with none, of LQG at unit covariances."""
     (dx, du), dy = B.shape, len(C)
     if K is not None:
-        return (
-            np.zeros((0, 0)),
-            np.zeros((0, dy)),
-            np.zeros((0, du)),
-            np.zeros((du, 0)),
-            K,
-            np.zeros((dy, 0)),
-        )
-    X, P = (
-        la.solve_discrete_are(A, B, C.T @ Q @ C, R),
-        la.solve_discrete_are(A.T, C.T, np.eye(dx), np.eye(dy)),
-    )
+        return (np.zeros((0, 0)), np.zeros((0, dy)), np.zeros((0, du)), np.zeros((du, 0)), K, np.zeros((dy, 0)))
+    X, P = (la.solve_discrete_are(A, B, C.T @ Q @ C, R), la.solve_discrete_are(A.T, C.T, np.eye(dx), np.eye(dy)))
     F, Lf = -la.solve(R + B.T @ X @ B, B.T @ X @ A), P @ C.T @ la.inv(C @ P @ C.T + np.eye(dy))
     C0, D0 = F @ (np.eye(dx) - Lf @ C), F @ Lf
     return A - A @ Lf @ C + B @ C0, A @ Lf + B @ D0, B, C0, D0, -C
@@ -76,11 +62,7 @@ class DefaultRule:
     """The rule of docs/settings.md, in the signals' own units."""
 
     def __init__(self, memory, pairs, settling, constrained):
-        self.memory, self.caution, self.drop = (
-            memory,
-            np.clip(settling / 8, 0.5, 2.5),
-            16 if constrained else 1024,
-        )
+        self.memory, self.caution, self.drop = (memory, np.clip(settling / 8, 0.5, 2.5), 16 if constrained else 1024)
         self.peak = np.zeros(pairs)
         self.restart()
 
@@ -105,28 +87,17 @@ class DefaultRule:
         ridge = np.tile(sizes, self.memory) / 16
         if turning and self.page == 2:
             scaling = np.sqrt(ridge / self.caution)
-            self.metric, self.ridge, self.ceiling = (
-                np.outer(scaling, scaling) * self.relative,
-                ridge,
-                16 * sizes,
-            )
+            self.metric, self.ridge, self.ceiling = (np.outer(scaling, scaling) * self.relative, ridge, 16 * sizes)
         if turning and self.page == 8:
-            self.metric, self.ceiling = (
-                self.metric + np.diag(ridge / self.drop - self.ridge),
-                16 * sizes,
-            )
+            self.metric, self.ceiling = (self.metric + np.diag(ridge / self.drop - self.ridge), 16 * sizes)
         self.metric = self.metric + curvature
         return self.metric
 
 
 def drc_ons(case, peak_rule=False):
     """Inputs, costs and the final filter of a case in the format of cases/drc_ons.json."""
-    A, B, C, Q, R, w, e = (
-        np.array(case[name], float) for name in ("A", "B", "C", "Q", "R", "w", "e")
-    )
-    A0, B0, Bu, C0, D0, Cw = nominal_matrices(
-        A, B, C, Q, R, np.array(case["K"]) if "K" in case else None
-    )
+    A, B, C, Q, R, w, e = (np.array(case[name], float) for name in ("A", "B", "C", "Q", "R", "w", "e"))
+    A0, B0, Bu, C0, D0, Cw = nominal_matrices(A, B, C, Q, R, np.array(case["K"]) if "K" in case else None)
     du, dy, memory, steps, radius = B.shape[1], len(C), case["memory"], len(w), case["radius"]
     loop, entry = np.block([[A + B @ D0 @ C, B @ C0], [B0 @ C, A0]]), np.vstack([B, Bu])
     to_v, to_omega = np.block([[C, np.zeros((dy, len(A0)))], [D0 @ C, C0]]), np.hstack([C, Cw])
@@ -141,9 +112,7 @@ def drc_ons(case, peak_rule=False):
     elif peak_rule:
         rule = PeakRule(size)
     else:
-        rule = DefaultRule(
-            memory, du * dy, 1 / (1 - max(abs(la.eigvals(loop)))), radius is not None
-        )
+        rule = DefaultRule(memory, du * dy, 1 / (1 - max(abs(la.eigvals(loop)))), radius is not None)
 
     x, s, z = np.zeros(len(A)), np.zeros(len(A0)), np.zeros(size)
     recent, extras, contexts, inputs, costs = np.zeros((memory, dy)), [], [], [], []
@@ -159,13 +128,8 @@ def drc_ons(case, peak_rule=False):
         metric = rule.add(t, H.T @ W @ H, np.outer(reach, (recent**2).sum(0)).ravel())
         if metric is not None:
             z = z - case["step_size"] * np.linalg.solve(metric, gradient)
-            if (
-                radius is not None
-                and np.linalg.norm(z.reshape(memory, du, dy), 2, (1, 2)).sum() > radius
-            ):
-                z = minimise_in_ball(
-                    la.cholesky(metric), la.cholesky(metric) @ z, (memory, du, dy), radius
-                )
+            if radius is not None and np.linalg.norm(z.reshape(memory, du, dy), 2, (1, 2)).sum() > radius:
+                z = minimise_in_ball(la.cholesky(metric), la.cholesky(metric) @ z, (memory, du, dy), radius)
         x, s = A @ x + B @ u + w[t], A0 @ s + B0 @ y + Bu @ extras[-1]
         inputs.append(u)
         costs.append(v @ weight @ v)
@@ -196,12 +160,7 @@ def parameter_free(norm, gradients, eps=1.0, lipschitz=0.0, radius=None):
     """The iterate after each gradient, in the gradients' own units."""
     d = gradients.shape[1]
     h, wealth, a, b, S = lipschitz, eps * lipschitz, 0.0, 5.0, 0.0
-    theta, x, p, w, G, A, path = (
-        *np.zeros((4, d)),
-        np.zeros((d, d)),
-        h**2 * norm(np.zeros((d, d))),
-        [],
-    )
+    theta, x, p, w, G, A, path = (*np.zeros((4, d)), np.zeros((d, d)), h**2 * norm(np.zeros((d, d))), [])
     for g in gradients:
         raised = max(h, la.norm(g))
         if h > 0:
@@ -210,16 +169,8 @@ def parameter_free(norm, gradients, eps=1.0, lipschitz=0.0, radius=None):
                 n = A @ (p - w) / np.sqrt((p - w) @ A @ (p - w)) if (p != w).any() else 0
                 surrogate = (clipped + np.sqrt(clipped @ la.solve(A, clipped)) * n) / 2
             s, beta = surrogate @ x, np.clip(-a / b, -0.5, 0.5)
-            wealth, a, b = (
-                wealth * (1 - s * beta),
-                a + s / (1 - s * beta),
-                b + (s / (1 - s * beta)) ** 2,
-            )
-            theta, S, G = (
-                theta + surrogate,
-                S + surrogate @ la.solve(A, surrogate),
-                G + np.outer(clipped, clipped),
-            )
+            wealth, a, b = (wealth * (1 - s * beta), a + s / (1 - s * beta), b + (s / (1 - s * beta)) ** 2)
+            theta, S, G = (theta + surrogate, S + surrogate @ la.solve(A, surrogate), G + np.outer(clipped, clipped))
         wealth, h = wealth + eps * (raised - h), raised
         if h > 0:
             A = h**2 * norm(G / h**2)

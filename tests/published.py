@@ -5,11 +5,10 @@ repository.
 import json
 from pathlib import Path
 
+import jaxctrl as jc
 import numpy as np
 import pandas as pd
 import pytest
-
-import jaxctrl as jc
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 PLANTS = sorted(path.stem for path in DATA.glob("plants/*.json"))
@@ -27,9 +26,7 @@ def input_disturbances(inputs, steps=5000, seed=0):
     """Disturbances that enter with the inputs: the first three are the standard ones."""
     noise = np.random.default_rng(seed).normal(size=(steps, inputs))
     temperature = pd.read_csv(DATA / "traces/greensboro_tmy3_hourly.csv")["Dry-bulb (C)"].to_numpy()
-    demand = pd.to_numeric(
-        pd.read_csv(DATA / "traces/ercot_demand_hourly.csv")["demand (MW)"], errors="coerce"
-    )
+    demand = pd.to_numeric(pd.read_csv(DATA / "traces/ercot_demand_hourly.csv")["demand (MW)"], errors="coerce")
     quake = pd.read_csv(DATA / "traces/el_centro_1940.csv")["acc (g)"].to_numpy()
     shapes = dict(
         sinusoid=np.sin(0.2 * np.arange(steps)),
@@ -38,7 +35,4 @@ def input_disturbances(inputs, steps=5000, seed=0):
         demand=demand.interpolate().to_numpy()[:steps] / 4e4,
         earthquake=10 * np.resize(quake, steps),
     )
-    return {
-        name: noise if shape is None else shape[:, None] + 0.05 * noise
-        for name, shape in shapes.items()
-    }
+    return {name: noise if shape is None else shape[:, None] + 0.05 * noise for name, shape in shapes.items()}

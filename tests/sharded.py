@@ -3,11 +3,11 @@
 import contextlib
 
 import jax
+import jaxctrl as jc
 import numpy as np
-import problems
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-import jaxctrl as jc
+import problems
 
 
 def regret(seed):
@@ -24,15 +24,10 @@ def designed(scale):
 
 jax.config.update("jax_num_cpu_devices", 2)
 mesh = jax.make_mesh((2,), ("lanes",), (AxisType.Explicit,))
-cases = (
-    (regret, np.arange(4), jax.set_mesh),
-    (jax.grad(designed), np.linspace(0.7, 1, 4), contextlib.nullcontext),
-)
+cases = ((regret, np.arange(4), jax.set_mesh), (jax.grad(designed), np.linspace(0.7, 1, 4), contextlib.nullcontext))
 for function, lanes, context in cases:
     expected = jax.jit(jax.vmap(function))(lanes)
     with context(mesh):
-        found = jax.jit(jax.vmap(function))(
-            jax.device_put(lanes, NamedSharding(mesh, PartitionSpec("lanes")))
-        )
+        found = jax.jit(jax.vmap(function))(jax.device_put(lanes, NamedSharding(mesh, PartitionSpec("lanes"))))
     assert found.sharding.spec == PartitionSpec("lanes")
     np.testing.assert_allclose(found, expected, rtol=1e-3)

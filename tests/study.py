@@ -9,12 +9,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import problems
-from jax.sharding import AxisType, PartitionSpec
-
 import jaxctrl as jc
+import numpy as np
+from jax.sharding import AxisType, PartitionSpec
 from jaxctrl._backend._devices import devices
+
+import problems
 
 A, B, C = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [1.0]]), np.array([[1.0, 0.0]])
 AXES = dict(gain=[0.0, -0.1, -0.2], seed=7)
@@ -30,9 +30,7 @@ def swept(**options):
 
 
 def compared(**options):
-    return jc.compare(
-        problems.task(), {"DRC-ONS": problems.controller(memory=2)}, steps=64, seeds=5, **options
-    )
+    return jc.compare(problems.task(), {"DRC-ONS": problems.controller(memory=2)}, steps=64, seeds=5, **options)
 
 
 def explorer(key=3):
@@ -41,10 +39,7 @@ def explorer(key=3):
 
 
 # How each stored Live was built, and the steps that it had taken.
-LIVE = {
-    "live": (lambda: jc.Live(problems.controller(), problems.cost()), 100),
-    "explorer": (explorer, 300),
-}
+LIVE = {"live": (lambda: jc.Live(problems.controller(), problems.cost()), 100), "explorer": (explorer, 300)}
 
 
 def drive(live, x, times, actuator=lambda u: u):
@@ -73,25 +68,15 @@ def distributed(folder, port, rank):
         return jax.pure_callback(check, x, x, vmap_method="sequential")
 
     def pushed(size):
-        return jc.Task(
-            problems.plant(), problems.cost(), jc.Adversary(lambda seen: size * jnp.cos(seen.x))
-        )
+        return jc.Task(problems.plant(), problems.cost(), jc.Adversary(lambda seen: size * jnp.cos(seen.x)))
 
     refused = {
-        "function": lambda: jc.sweep(
-            lambda x: (rank + 1.0) * x, x=[1.0, 2.0], folder=folder / "unused"
-        ),
+        "function": lambda: jc.sweep(lambda x: (rank + 1.0) * x, x=[1.0, 2.0], folder=folder / "unused"),
         "axes": lambda: jc.sweep(lambda x: x, x=[1.0, 2.0 + rank]),
         "argument": lambda: jc.sweep(lambda x: x, x=[1.0] * rank),
-        "folder": lambda: jc.sweep(
-            lambda x: x, x=[1.0], folder=folder / ("taken" if rank else "unused")
-        ),
-        "comparison": lambda: jc.compare(
-            pushed(rank + 1.0), {"idle": jc.static_feedback(0.0)}, steps=9, seeds=2
-        ),
-        "seeds": lambda: jc.compare(
-            pushed(1.0), {"idle": jc.static_feedback(0.0)}, steps=9, seeds=rank
-        ),
+        "folder": lambda: jc.sweep(lambda x: x, x=[1.0], folder=folder / ("taken" if rank else "unused")),
+        "comparison": lambda: jc.compare(pushed(rank + 1.0), {"idle": jc.static_feedback(0.0)}, steps=9, seeds=2),
+        "seeds": lambda: jc.compare(pushed(1.0), {"idle": jc.static_feedback(0.0)}, steps=9, seeds=rank),
         "batch": lambda: jc.sweep(fails_late, x=np.arange(4.0)),
     }
     errors = {}
@@ -102,9 +87,7 @@ def distributed(folder, port, rank):
             errors[name] = str(error)
     (folder / f"errors-{rank}.json").write_text(json.dumps(errors))
     jc.save_results(swept(folder=folder / "shared"), folder / f"sweep-{rank}.nc")
-    jc.save_results(
-        swept(folder=folder / "old", batch_size=2 + 3 * rank), folder / f"resumed-{rank}.nc"
-    )
+    jc.save_results(swept(folder=folder / "old", batch_size=2 + 3 * rank), folder / f"resumed-{rank}.nc")
     jc.save_results(jc.sweep(lambda x: x, x=[1.0]), folder / f"single-{rank}.nc")
     jc.save_results(compared(), folder / f"compare-{rank}.nc")
 
@@ -112,23 +95,14 @@ def distributed(folder, port, rank):
 def on_meshes(folder):
     def weighted(shard):
         weights = jnp.arange(4.0)
-        found = jc.sweep(
-            lambda x: shard(x * weights, PartitionSpec("columns")).sum(), x=[1.0, 2.0, 3.0]
-        )
+        found = jc.sweep(lambda x: shard(x * weights, PartitionSpec("columns")).sum(), x=[1.0, 2.0, 3.0])
         assert found.value.values.tolist() == [6, 12, 18]
 
     swept(folder=folder / "shared")
-    for kind, shard in (
-        ("Explicit", jax.sharding.reshard),
-        ("Auto", jax.lax.with_sharding_constraint),
-    ):
-        with jax.set_mesh(
-            jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(AxisType[kind],) * 2)
-        ):
+    for kind, shard in (("Explicit", jax.sharding.reshard), ("Auto", jax.lax.with_sharding_constraint)):
+        with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(AxisType[kind],) * 2)):
             task = problems.task()  # Its arrays are on the mesh.
-            own = lambda gain, seed, task=task: jc.simulate(
-                task, jc.static_feedback(gain), steps=64, key=seed
-            )
+            own = lambda gain, seed, task=task: jc.simulate(task, jc.static_feedback(gain), steps=64, key=seed)
             jc.save_results(jc.sweep(own, **AXES), folder / f"sweep-{kind}.nc")
             jc.save_results(compared(), folder / f"compare-{kind}.nc")
             swept(folder=folder / "shared")
@@ -148,10 +122,6 @@ if __name__ == "__main__":
     else:
         if mode == "stall":  # Hang in the middle of a write, once three batches are safe.
             sys.addaudithook(
-                lambda event, _: (
-                    event == "os.rename"
-                    and len(list(folder.glob("batch-*"))) >= 3
-                    and time.sleep(600)
-                )
+                lambda event, _: event == "os.rename" and len(list(folder.glob("batch-*"))) >= 3 and time.sleep(600)
             )
         swept(folder=folder, batch_size=3)

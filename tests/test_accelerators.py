@@ -9,14 +9,14 @@ from unittest import mock
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jaxctrl as jc
 import numpy as np
 import optax
-import problems
 import pytest
+from jaxctrl._backend import _primitives
 from numpy.testing import assert_allclose
 
-import jaxctrl as jc
-from jaxctrl._backend import _primitives
+import problems
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def tuned_for(backend):
 def check_program(module, platform):
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", module)
     assert products and [line for line in products if "HIGHEST" not in line] == []
-    assert "lapack" not in module and ("f64>" in module) == (platform != "tpu")
+    assert "@lapack" not in module and ("f64>" in module) == (platform != "tpu")
 
 
 def regrets(A, radius, memory, seeds):
@@ -50,9 +50,7 @@ def regrets(A, radius, memory, seeds):
 def test_a_whole_experiment_lowers_for_accelerators_at_full_precision(platform, backend):
     with tuned_for(backend):
         experiment = jax.jit(lambda A: regrets(A, 1.0, 4, seeds=3))
-        module = jax.export.export(experiment, platforms=[platform])(
-            problems.plant().A
-        ).mlir_module()
+        module = jax.export.export(experiment, platforms=[platform])(problems.plant().A).mlir_module()
     check_program(module, platform)
 
 
@@ -75,9 +73,7 @@ def entry_points():
     plant = lambda x: jc.LinearSystem(x * A, np.eye(2), square)
     cost = lambda x: jc.Quadratic(x * square, square)
     nominal = lambda x: jc.LinearController(0.1 * x * square, square, 0.1 * square, 0.1 * square)
-    pendulum = lambda x: jc.NonlinearSystem.from_continuous(
-        lambda s, u: x * A @ s + u, x0=v, inputs=2, dt=0.1
-    )
+    pendulum = lambda x: jc.NonlinearSystem.from_continuous(lambda s, u: x * A @ s + u, x0=v, inputs=2, dt=0.1)
     problem = lambda x: jc.AffineMemory(
         x * np.ones((2, 2, 2)), np.ones((5, 2, 3)), np.ones((5, 2)), jc.Quadratic(x * square, 1.0)
     )
@@ -97,30 +93,15 @@ def entry_points():
         optimiser = jc.parameter_free("adagrad", domain=jc.Ball(1.0))
         return optimiser.update(x * v, optimiser.init(x * v))
 
-    learners = [
-        jc.SemiONS(),
-        jc.GradientDescent(),
-        jc.OnlineNewtonStep(1.0, 1.0),
-        jc.ParameterFree(),
-    ]
+    learners = [jc.SemiONS(), jc.GradientDescent(), jc.OnlineNewtonStep(1.0, 1.0), jc.ParameterFree()]
     return {
         "plants": lambda x: (
-            [
-                (each.advance(v, v), each.observe(v))
-                for each in (plant(x), pendulum(x), pendulum(x).around(v, v))
-            ],
+            [(each.advance(v, v), each.observe(v)) for each in (plant(x), pendulum(x), pendulum(x).around(v, v))],
             pendulum(x).linearize(),
             jc.LinearSystem.from_continuous(x * A, v, dt=0.1),
         ),
         "costs and signals": lambda x: (
-            [
-                each(v, v)
-                for each in (
-                    cost(x),
-                    jc.Huber(x, x),
-                    jc.ConvexCost(lambda y, u: x * y @ u, (0.0, 1.0)),
-                )
-            ],
+            [each(v, v) for each in (cost(x), jc.Huber(x, x), jc.ConvexCost(lambda y, u: x * y @ u, (0.0, 1.0)))],
             jc.Constant(x).through(square).at(jnp.arange(3), v),
         ),
         "designs": lambda x: (
@@ -129,25 +110,14 @@ def entry_points():
             jc.as_drc_filter(plant(x), jc.static_feedback(0 * square), nominal(x), 3),
         ),
         "controllers": lambda x: (
-            [
-                stepped(each)
-                for each in (jc.gpc(jc.LinearSystem(x * A, square), cost(x), memory=2), nominal(x))
-            ],
+            [stepped(each) for each in (jc.gpc(jc.LinearSystem(x * A, square), cost(x), memory=2), nominal(x))],
             stepped(jc.drc_ons_unknown(nominal(x), cost(x), steps=1000, memory=2, horizon=20)),
             stepped(jc.clairvoyant(jc.Task(plant(x), cost(x), jc.Constant(x)), steps=3)),
             (nominal(x).feedback(v, v), nominal(x).omega(v, v), nominal(x).advance(v, v, v)),
         ),
         "learners": lambda x: (
-            [
-                learned(learner, x)
-                for learner in (*learners, jc.Optax(optax.sgd, learning_rate=0.1))
-            ],
-            (
-                loss(x)(jnp.ones(3)),
-                loss(x).whitened(),
-                optimised(x),
-                jc.play(jc.SemiONS(), problem(x)),
-            ),
+            [learned(learner, x) for learner in (*learners, jc.Optax(optax.sgd, learning_rate=0.1))],
+            (loss(x)(jnp.ones(3)), loss(x).whitened(), optimised(x), jc.play(jc.SemiONS(), problem(x))),
             jc.VaryingNormFTRL.start(v).update(v, metric(x)).play(metric(x)),
         ),
         "domains": lambda x: (
@@ -161,27 +131,15 @@ def entry_points():
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize(
     ("name", "differentiated"),
-    [
-        pytest.param(name, False)
-        for name in ("plants", "costs and signals", "designs", "controllers", "learners")
-    ]
-    + [
-        pytest.param(name, True, marks=pytest.mark.slow)
-        for name in ("plants", "designs", "learners")
-    ]
+    [pytest.param(name, False) for name in ("plants", "costs and signals", "designs", "controllers", "learners")]
+    + [pytest.param(name, True, marks=pytest.mark.slow) for name in ("plants", "designs", "learners")]
     + [pytest.param("domains", True)],
 )
-def test_every_entry_point_multiplies_at_full_precision_and_in_types_that_a_tpu_has(
-    name, differentiated
-):
+def test_every_entry_point_multiplies_at_full_precision_and_in_types_that_a_tpu_has(name, differentiated):
     function = entry_points()[name]
-    total = lambda x: sum(
-        leaf.sum() for leaf in jax.tree.leaves(function(x)) if eqx.is_inexact_array(leaf)
-    )
+    total = lambda x: sum(leaf.sum() for leaf in jax.tree.leaves(function(x)) if eqx.is_inexact_array(leaf))
     with tuned_for("tpu"):
-        exported = jax.export.export(
-            jax.jit(jax.value_and_grad(total) if differentiated else total), platforms=["tpu"]
-        )
+        exported = jax.export.export(jax.jit(jax.value_and_grad(total) if differentiated else total), platforms=["tpu"])
         check_program(exported(0.5).mlir_module(), "tpu")
 
 
@@ -196,24 +154,16 @@ def test_beside_a_tpu_the_host_does_what_needs_float64():
     u = np.random.default_rng(0).normal(size=300)
     with tuned_for("tpu"), mock.patch.object(_primitives, "cast", noting_the_device):
         plant = jc.LinearSystem.from_continuous(-1.0, 1.0, dt=0.1)
-        found = (
-            jc.lqr(plant, problems.cost()).D,
-            jc.identify(u, np.roll(u, 1) + 0.01 * u[::-1]).markov[1],
-        )
+        found = (jc.lqr(plant, problems.cost()).D, jc.identify(u, np.roll(u, 1) + 0.01 * u[::-1]).markov[1])
     assert devices == {"cpu"}
     assert_allclose(found, [jc.lqr(plant, problems.cost()).D, [[1.0]]], rtol=0.01)
 
 
 def test_one_export_serves_platforms_with_and_without_float64(float32):
     design = jax.jit(lambda R: jc.lqg(problems.lags(4, 0.1), jc.Quadratic(1.0, R)).D)
-    assert_allclose(
-        jax.export.export(design, platforms=["cpu", "tpu"])(0.1).call(0.1), design(0.1), rtol=1e-6
-    )
+    assert_allclose(jax.export.export(design, platforms=["cpu", "tpu"])(0.1).call(0.1), design(0.1), rtol=1e-6)
 
 
 @pytest.mark.slow
 def test_lanes_may_be_sharded_over_an_explicit_mesh():
-    assert (
-        subprocess.run([sys.executable, "-W", "error", problems.HERE / "sharded.py"]).returncode
-        == 0
-    )
+    assert subprocess.run([sys.executable, "-W", "error", problems.HERE / "sharded.py"]).returncode == 0

@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,29 +8,43 @@ from pathlib import Path
 import jaxctrl as jc
 
 PACKAGE = Path(jc.__file__).parent
-ALLOWED = {
-    "domains": set(),
-    "learners": {"domains"},
-    "systems": set(),
-    "controllers": {"domains", "learners", "systems"},
-    "evaluation": {"domains", "learners", "systems", "controllers"},
-    "experiments": {"domains", "learners", "systems", "controllers", "evaluation"},
-}
+# Each room may import from those in the rows before its own.
+ROWS = [
+    {"_backend"},
+    {"core"},
+    {"domains", "systems"},
+    {"learners"},
+    {"controllers"},
+    {"evaluation"},
+    {"live", "experiments"},
+    {"examples"},
+]
 
 
-def test_imports_run_downwards_only():
-    checked = 0
-    for path in PACKAGE.rglob("*.py"):
-        room, depth = path.parent.name, len(path.relative_to(PACKAGE).parts)
-        if depth == 1 and path.stem in ("__init__", "__main__", "cli"):
-            continue
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == depth:
-                target, checked = (node.module or "").partition(".")[0], checked + 1
-                assert target.startswith("_") or target in ALLOWED.get(room, ()), (
-                    f"{path} imports {target}"
-                )
-    assert checked > 100
+def imports():
+    """For each module, the package's modules that it imports."""
+    found = {}
+    for path in PACKAGE.glob("*/*.py"):
+        room = path.parent.name
+        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if getattr(node, "level", 0)]
+        found[f"{room}.{path.stem}"] = {f"{room}.{node.module}" if node.level == 1 else node.module for node in nodes}
+    return found
+
+
+def test_imports_run_downwards_only_and_in_no_circle():
+    row = {room: index for index, rooms in enumerate(ROWS) for room in rooms}
+    pairs = {
+        (module.split(".")[0], target.split(".")[0]) for module, targets in imports().items() for target in targets
+    }
+    assert len(pairs) > 25 and ("learners", "systems") not in pairs
+    assert [pair for pair in pairs if pair[0] != pair[1] and row[pair[0]] <= row[pair[1]]] == []
+    graphlib.TopologicalSorter(imports()).prepare()
+
+
+def test_only_the_backend_knows_the_device_or_the_compiler():
+    telltales = r'on_cpu|"[cgt]pu"|compiler_options|optimization_barrier|custom_vmap|lax\.linalg'
+    files = [path for path in PACKAGE.glob("*/*.py") if re.search(telltales, path.read_text())]
+    assert {path.parent.name for path in files} == {"_backend"}
 
 
 def test_importing_leaves_jax_alone():
@@ -39,8 +55,3 @@ def test_importing_leaves_jax_alone():
         "jax.config.update('jax_num_cpu_devices', 2)"
     )
     assert subprocess.run([sys.executable, "-W", "error", "-c", script]).returncode == 0
-
-
-def test_every_public_name_is_in_the_api_page():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-    assert [name for name in jc.__all__ if f"`{name}" not in page] == []

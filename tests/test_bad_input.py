@@ -4,14 +4,16 @@ and the cause.
 
 import control
 import jax.numpy as jnp
+import jaxctrl as jc
 import numpy as np
 import pandas as pd
-import problems
 import pytest
 from numpy.testing import assert_allclose
+
+import problems
 from problems import controller, cost, plant, task
 
-import jaxctrl as jc
+pytestmark = pytest.mark.lenient
 
 NOISE = np.random.default_rng(0).normal(size=(2, 500))
 ZERO = lambda: jc.static_feedback(0.0)
@@ -35,12 +37,10 @@ REFUSED = {
     "R must be positive semidefinite": lambda: jc.Quadratic(1, -1),
     "Q must be symmetric": lambda: jc.Quadratic([[1, 1], [0, 1]], 1),
     "Q has shape": lambda: jc.Task(plant(), jc.Quadratic(np.eye(2), 1)),
-    "Q is too short": lambda: jc.simulate(
-        jc.Task(plant(), jc.VaryingQuadratic(np.ones(5), 1)), ZERO(), steps=6
-    ),
+    "Q is too short": lambda: jc.simulate(jc.Task(plant(), jc.VaryingQuadratic(np.ones(5), 1)), ZERO(), steps=6),
     "wrap a function in ConvexCost": lambda: jc.Task(plant(), lambda y, u: y @ y),
     "curvature must have alpha <= beta": lambda: jc.ConvexCost(lambda y, u: y @ y, (2, 1)),
-    "reference must be known": lambda: jc.Quadratic(1, 1, reference=jc.Gaussian()),
+    "reference must be known": lambda: jc.Task(problems.plant(), jc.Quadratic(1, 1, reference=jc.Gaussian())),
     "std must be zero or positive": lambda: jc.Gaussian(-1),
     "period must be positive": lambda: jc.Sinusoid(0),
     "process's std has 3 channels": lambda: driven(jc.Gaussian([1, 1, 1])),
@@ -56,22 +56,16 @@ REFUSED = {
     "steps must be a whole number": lambda: driven(None, 2.5),
     "steps would save": lambda: driven(None, 10**9),
     "input_limits must have lower <= upper": lambda: jc.Task(plant(), cost(), input_limits=(1, -1)),
-    "controller has the wrong shape": lambda: jc.simulate(
-        task(), jc.static_feedback([1, 1]), steps=5, key=0
-    ),
+    "controller has the wrong shape": lambda: jc.simulate(task(), jc.static_feedback([1, 1]), steps=5, key=0),
     "save must name": lambda: jc.simulate(task(), ZERO(), steps=5, key=0, save=["x"]),
     "measurement y must have shape": lambda: jc.static_feedback([1, 1]).act(None, 1.0),
     "nominal controller does not stabilise": lambda: controller(nominal=jc.static_feedback(1.0)),
     "not stabilisable": lambda: jc.drc_ons(UNREACHABLE(), cost()),
-    "not detectable": lambda: jc.lqg(
-        jc.LinearSystem(np.diag([2.0, 0.5]), [1.0, 1.0], [0.0, 1.0]), cost()
-    ),
+    "not detectable": lambda: jc.lqg(jc.LinearSystem(np.diag([2.0, 0.5]), [1.0, 1.0], [0.0, 1.0]), cost()),
     "lqr needs the whole state": lambda: jc.lqr(plant(), cost()),
     "gpc needs": lambda: jc.gpc(plant(), cost()),
     "memory must be from 1": lambda: controller(memory=0),
-    "memory is too large": lambda: jc.drc_ons(
-        jc.LinearSystem(np.eye(20) / 2, np.eye(20)), cost(), memory=100
-    ),
+    "memory is too large": lambda: jc.drc_ons(jc.LinearSystem(np.eye(20) / 2, np.eye(20)), cost(), memory=100),
     "horizon must be from": lambda: controller(horizon=10**9),
     "radius must be positive": lambda: controller(radius=-1),
     "step_size must be finite": lambda: controller(step_size=np.nan),
@@ -87,12 +81,8 @@ REFUSED = {
     "u has shape.*transposed": lambda: jc.identify(NOISE, NOISE.T),
     "same number of steps": lambda: jc.identify(NOISE[0], NOISE[1, :-1]),
     "u and y are too short": lambda: jc.identify(NOISE[0, :20], NOISE[1, :20]),
-    "u is poorly exciting: it supports a model of order 2": lambda: jc.identify(
-        np.sin(np.arange(500)), NOISE[0]
-    ),
-    "u is poorly exciting: it supports a model of order 0": lambda: jc.identify(
-        np.ones(500), NOISE[0]
-    ),
+    "u is poorly exciting: it supports a model of order 2": lambda: jc.identify(np.sin(np.arange(500)), NOISE[0]),
+    "u is poorly exciting: it supports a model of order 0": lambda: jc.identify(np.ones(500), NOISE[0]),
     "fixed feedback of y": lambda: jc.identify(-0.5 * NOISE[0], NOISE[0]),
     "y shows no response": lambda: jc.identify(NOISE[0], np.zeros(500)),
     "does not decay": lambda: jc.identify(NOISE[0, 1:], np.cumsum(NOISE[0])[:-1]),
@@ -100,9 +90,7 @@ REFUSED = {
     "estimator must be": lambda: jc.drc_ons_unknown(ZERO(), cost(), steps=10_000, estimator="fir"),
     "controllers must be a non-empty dict": lambda: jc.compare(task(), [ZERO()], steps=5, seeds=1),
     "seeds must be from 1": lambda: jc.compare(task(), {"a": ZERO()}, steps=5, seeds=0),
-    "results would take": lambda: jc.compare(
-        task(), {"a": ZERO()}, steps=10**6, seeds=10**7, regret=False
-    ),
+    "results would take": lambda: jc.compare(task(), {"a": ZERO()}, steps=10**6, seeds=10**7, regret=False),
     "axis x must be a non-empty": lambda: jc.sweep(lambda x: x, x=[]),
     "axis x must be finite": lambda: jc.sweep(lambda x: x, x=[1.0, np.nan]),
     "number of points": lambda: jc.sweep(lambda x, y: x + y, x=range(10**5), y=range(10**5)),
@@ -110,13 +98,9 @@ REFUSED = {
     "geometry must be one of": lambda: jc.parameter_free("dense"),
     "params must hold real floating": lambda: jc.parameter_free("full").init(jnp.arange(3)),
     "distance is needed": lambda: jc.parameter_free_bound("full", NOISE.T, [1, 1]),
-    "offsets must have shape": lambda: jc.AffineMemory(
-        np.ones((1, 1, 1)), np.ones((5, 1, 1)), np.ones((4, 1))
-    ),
+    "offsets must have shape": lambda: jc.AffineMemory(np.ones((1, 1, 1)), np.ones((5, 1, 1)), np.ones((4, 1))),
     "response must have shape": lambda: jc.decay(np.eye(2)),
-    "nominal must be a static gain": lambda: jc.as_drc_filter(
-        plant(), jc.LinearController(0, 0, 0, 0), ZERO(), 3
-    ),
+    "nominal must be a static gain": lambda: jc.as_drc_filter(plant(), jc.LinearController(0, 0, 0, 0), ZERO(), 3),
     "planned for 5": lambda: jc.simulate(task(), jc.clairvoyant(task(), steps=5), steps=6, key=0),
     "bound must be positive": lambda: jc.worst_disturbance(task(), controller(), steps=5, bound=0),
     "run must be a Rollout": lambda: jc.regret(np.ones(3), np.ones(3)),
@@ -134,21 +118,12 @@ def test_integers_lists_pandas_and_mixed_dtypes_give_the_same_run():
 
     def inputs(A, B, Q, w, steps):
         plant, cost = jc.LinearSystem(A, B), jc.Quadratic(Q, Q)
-        return jc.simulate(
-            jc.Task(plant, cost, jc.Replay(w)), jc.drc_ons(plant, cost, memory=2), steps=steps
-        ).u
+        return jc.simulate(jc.Task(plant, cost, jc.Replay(w)), jc.drc_ons(plant, cost, memory=2), steps=steps).u
 
     expected = inputs(np.array([[2.0]]), np.array([[1.0]]), 1.0, w[:, None].astype(float), 64)
     assert_allclose(inputs(2, [1], 1, list(w), 64.0), expected)
     assert_allclose(
-        inputs(
-            pd.DataFrame([[2]]),
-            np.float32(1),
-            np.int8(1),
-            pd.Series(w, dtype="Int64"),
-            np.int64(64),
-        ),
-        expected,
+        inputs(pd.DataFrame([[2]]), np.float32(1), np.int8(1), pd.Series(w, dtype="Int64"), np.int64(64)), expected
     )
 
 
@@ -163,10 +138,7 @@ def test_singular_weights_work():
     free = jc.Quadratic(1.0, 0.0)
     task, controller = jc.Task(plant(), free, jc.Sinusoid(30)), jc.drc_ons(plant(), free, memory=4)
     run = jc.simulate(task, controller, steps=512)
-    assert (
-        run.cost[-50:].sum()
-        < 1e-3 * jc.simulate(task, controller.nominal, steps=512).cost[-50:].sum()
-    )
+    assert run.cost[-50:].sum() < 1e-3 * jc.simulate(task, controller.nominal, steps=512).cost[-50:].sum()
 
 
 def test_an_input_is_not_subtracted_from_the_same_steps_output():

@@ -3,14 +3,14 @@
 import subprocess
 import sys
 
+import jaxctrl as jc
 import matplotlib.image
 import numpy as np
-import problems
 import pytest
+from jaxctrl import cli
 from matplotlib.figure import Figure
 
-import jaxctrl as jc
-from jaxctrl import cli
+import problems
 
 pytestmark = pytest.mark.usefixtures("float32")
 slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)
@@ -55,9 +55,7 @@ def test_the_full_matrix_learner_gains_from_a_low_rank(sizes):
 
 @pytest.mark.slow
 def test_tuning_lowers_the_cost_on_unseen_seeds():
-    build = lambda step_size: jc.drc(
-        problems.plant(), problems.cost(), jc.GradientDescent(step_size), memory=2
-    )
+    build = lambda step_size: jc.drc(problems.plant(), problems.cost(), jc.GradientDescent(step_size), memory=2)
     tuned = jc.tune(problems.task(), build, {"step_size": 1e-3}, steps=128, seeds=2, iterations=30)
     assert (tuned.after < 0.7 * tuned.before).all() and tuned.settings["step_size"] > 1e-2
     unseen = jc.simulate(problems.task(), build(**tuned.settings), steps=128, key=2).cost.mean()
@@ -67,17 +65,11 @@ def test_tuning_lowers_the_cost_on_unseen_seeds():
 @pytest.mark.slow
 def test_the_worst_disturbance_is_bounded_and_has_the_regret_claimed():
     plant = jc.LinearSystem(0.8, 1.0)
-    controller = jc.drc(
-        plant, problems.cost(), nominal=jc.static_feedback(0.0), memory=2, back_off=False
-    )
-    worst = jc.worst_disturbance(
-        jc.Task(plant, problems.cost()), controller, steps=64, bound=0.5, iterations=30
-    )
+    controller = jc.drc(plant, problems.cost(), nominal=jc.static_feedback(0.0), memory=2, back_off=False)
+    worst = jc.worst_disturbance(jc.Task(plant, problems.cost()), controller, steps=64, bound=0.5, iterations=30)
     task = jc.Task(plant, problems.cost(), jc.Replay(worst.w))
     run = jc.simulate(task, controller, steps=64)
-    np.testing.assert_allclose(
-        worst.regret, jc.regret(run, jc.best_in_hindsight(task, controller, run))[-1], rtol=1e-3
-    )
+    np.testing.assert_allclose(worst.regret, jc.regret(run, jc.best_in_hindsight(task, controller, run))[-1], rtol=1e-3)
     assert abs(worst.w).max() <= 0.5 + 1e-6 and worst.regret > 2 * worst.history[0]
 
 
@@ -93,10 +85,7 @@ def test_drc_ons_has_an_eighth_of_the_regret_of_the_best_gradient_descent():
     plant, cost = jc.LinearSystem(0.8, 1.0), jc.Quadratic(1.0, 1.0)
     learners = {f"{a}/sqrt(t)": jc.GradientDescent(a) for a in np.geomspace(1e-3, 0.064, 7)}
     for delay in (10, 300, 10_000):
-        learners |= {
-            f"{a}/(t+{delay})": jc.GradientDescent(a, power=1, delay=delay)
-            for a in np.geomspace(0.1, 10, 5)
-        }
+        learners |= {f"{a}/(t+{delay})": jc.GradientDescent(a, power=1, delay=delay) for a in np.geomspace(0.1, 10, 5)}
     learners["DRC-ONS"] = jc.SemiONS()
     settings = dict(nominal=jc.static_feedback(0.0), memory=4, domain=jc.Ball(2.0))
     rivals = {name: jc.drc(plant, cost, learner, **settings) for name, learner in learners.items()}
@@ -116,9 +105,7 @@ def test_the_command_prints_a_table_and_writes_a_figure(tmp_path):
     assert matplotlib.image.imread(tmp_path / "results" / "regret-2.png").std() > 0
     assert (tmp_path / "results" / "regret.png").read_text() == "earlier"
     results = jc.load_results(tmp_path / "results" / "regret-2.nc")
-    assert (np.diff(results.total_regret.mean("seed")) > 0).all() and 0 < results.projected[
-        0
-    ].mean() < 0.9
+    assert (np.diff(results.total_regret.mean("seed")) > 0).all() and 0 < results.projected[0].mean() < 0.9
 
 
 def test_the_command_refuses_bad_flags(tmp_path, capsys):

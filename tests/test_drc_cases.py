@@ -1,26 +1,20 @@
 """DRC-ONS against stored runs and a dense transcription."""
 
+import jaxctrl as jc
 import numpy as np
-import oracles
-import problems
 import pytest
 from numpy.testing import assert_allclose
 
-import jaxctrl as jc
+import oracles
+import problems
 
 CASES = {case["name"]: case for case in problems.cases("drc_ons")}
 
 
 def posed(case):
-    plant, cost = (
-        jc.LinearSystem(case["A"], case["B"], case["C"]),
-        jc.Quadratic(case["Q"], case["R"]),
-    )
+    plant, cost = (jc.LinearSystem(case["A"], case["B"], case["C"]), jc.Quadratic(case["Q"], case["R"]))
     nominal = jc.static_feedback(case["K"]) if case["nominal"] == "static" else jc.lqg(plant, cost)
-    settings = {
-        name: case[name]
-        for name in ("memory", "radius", "weighted", "step_size", "regularizer", "horizon")
-    }
+    settings = {name: case[name] for name in ("memory", "radius", "weighted", "step_size", "regularizer", "horizon")}
     task = jc.Task(plant, cost, jc.Replay(case["w"]), jc.Replay(case["e"]))
     return task, jc.drc_ons(plant, cost, nominal=nominal, **settings)
 
@@ -33,9 +27,7 @@ def assert_same_run(found, expected, case):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_oracle_reproduces_the_stored_runs(name):
-    assert_same_run(
-        oracles.drc_ons(CASES[name], peak_rule=True), CASES[name]["expected"], CASES[name]
-    )
+    assert_same_run(oracles.drc_ons(CASES[name], peak_rule=True), CASES[name]["expected"], CASES[name])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,30 +43,18 @@ def test_stored_cases(name):
     assert bool(run.projected.any()) == (case["radius"] is not None)
 
     best = jc.best_in_hindsight(task, controller, run)
-    assert_allclose(
-        best.rollout.cost.sum(),
-        stored["hindsight_total"],
-        rtol=1e-8 if case["radius"] is None else 1e-6,
-    )
+    assert_allclose(best.rollout.cost.sum(), stored["hindsight_total"], rtol=1e-8 if case["radius"] is None else 1e-6)
     assert 0 <= best.gap < 1e-7 * stored["hindsight_total"]
-    assert_allclose(
-        jc.simulate(task, controller.nominal, steps=80).cost.sum(),
-        stored["nominal_total"],
-        rtol=1e-8,
-    )
+    assert_allclose(jc.simulate(task, controller.nominal, steps=80).cost.sum(), stored["nominal_total"], rtol=1e-8)
 
 
 def test_the_default_rule_through_both_drops_and_a_jump():
     rng = np.random.default_rng(0)
-    w = (np.sin(0.3 * np.arange(700))[:, None] + rng.normal(size=(700, 5))) * np.repeat(
-        [0, 1, 8], [5, 345, 350]
-    )[:, None]
+    w = (np.sin(0.3 * np.arange(700))[:, None] + rng.normal(size=(700, 5))) * np.repeat([0, 1, 8], [5, 345, 350])[
+        :, None
+    ]
     case = CASES["default_static"] | dict(w=w, e=np.zeros((700, 2)))
     task, controller = posed(case)
-    controller = jc.drc_ons(
-        task.plant, task.cost, nominal=controller.nominal, memory=4, back_off=False
-    )
+    controller = jc.drc_ons(task.plant, task.cost, nominal=controller.nominal, memory=4, back_off=False)
     expected = oracles.drc_ons(case)["u"]
-    assert_allclose(
-        jc.simulate(task, controller, steps=700).u, expected, atol=1e-7 * abs(expected).max()
-    )
+    assert_allclose(jc.simulate(task, controller, steps=700).u, expected, atol=1e-7 * abs(expected).max())

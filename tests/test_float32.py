@@ -2,14 +2,14 @@
 
 import equinox as eqx
 import jax
+import jaxctrl as jc
 import numpy as np
-import problems
 import pytest
 import scipy.signal
+from jaxctrl.evaluation._plain_loop import plain_run
 from numpy.testing import assert_allclose
 
-import jaxctrl as jc
-from jaxctrl.evaluation._plain_loop import plain_run
+import problems
 
 pytestmark = pytest.mark.usefixtures("float32")
 
@@ -17,9 +17,7 @@ IDLE = lambda task: jc.static_feedback(0.0)
 
 
 def pushed(plant):
-    return jc.Task(
-        plant, jc.Quadratic(1.0, 0.01), (jc.Constant(1.0) + jc.Sinusoid(200)).through(plant.B)
-    )
+    return jc.Task(plant, jc.Quadratic(1.0, 0.01), (jc.Constant(1.0) + jc.Sinusoid(200)).through(plant.B))
 
 
 def smoothed_gain(order, cutoff):
@@ -71,10 +69,7 @@ def test_companion_forms_are_right_or_ask_for_float64(traced):
 
 
 def test_so_is_a_nominal_controller_in_companion_form():
-    found = [
-        outcome(lambda: pushed(problems.plant()), smoothed_gain(4, cutoff))
-        for cutoff in (0.2, 0.03, 0.02, 0.006)
-    ]
+    found = [outcome(lambda: pushed(problems.plant()), smoothed_gain(4, cutoff)) for cutoff in (0.2, 0.03, 0.02, 0.006)]
     assert [each for each in found if not is_right(*each)] == []
     assert (found[1][0], found[-1][0]) == (jc.Fault.NONE, jc.Fault.NEEDS_FLOAT64)
 
@@ -137,9 +132,7 @@ def test_a_users_feedback_on_an_integrator_is_not_audited_as_if_it_were_absent()
         def update(self, state, u_applied, cost):
             return state, None
 
-    assert jc.simulate(
-        pushed(jc.LinearSystem([[1, 0.1], [0, 1]], [0, 0.1])), Damper(), steps=50_000
-    ).status.ok
+    assert jc.simulate(pushed(jc.LinearSystem([[1, 0.1], [0, 1]], [0, 0.1])), Damper(), steps=50_000).status.ok
 
 
 def test_live_refuses_a_controller_that_rounding_has_changed():
@@ -163,9 +156,7 @@ def test_designs_are_the_same_with_and_without_jit():
 @pytest.mark.parametrize("order", [6, 12])
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_fast_analogue_filter_keeps_its_poles_and_gain_when_sampled(order, x64):
-    analogue = scipy.signal.StateSpace(
-        *scipy.signal.tf2ss(*scipy.signal.butter(order, 6283.0, analog=True))
-    )
+    analogue = scipy.signal.StateSpace(*scipy.signal.tf2ss(*scipy.signal.butter(order, 6283.0, analog=True)))
     with jax.enable_x64(x64):
         if order == 12 and not x64:
             with pytest.raises(ValueError, match="float64"):
@@ -175,30 +166,19 @@ def test_a_fast_analogue_filter_keeps_its_poles_and_gain_when_sampled(order, x64
     A, B, C = (np.asarray(matrix, float) for matrix in (plant.A, plant.B, plant.C))
     slowest = np.exp(-6283 * 2e-5 * np.sin(np.pi / (2 * order)))
     assert_allclose(abs(np.linalg.eigvals(A)).max(), slowest, rtol=1e-8 if x64 else 1e-5)
-    assert_allclose(
-        scipy.signal.dlsim((A, B, C, 0, 1), np.ones(3000))[1][-1], 1, rtol=1e-6 if x64 else 1e-4
-    )
+    assert_allclose(scipy.signal.dlsim((A, B, C, 0, 1), np.ones(3000))[1][-1], 1, rtol=1e-6 if x64 else 1e-4)
 
 
 @pytest.mark.slow
 def test_a_long_interval_is_summed_accurately_and_in_little_memory():
-    task, steps = (
-        jc.Task(jc.LinearSystem(0.0, 1.0, x0=0.3), problems.cost(), jc.Constant(0.3)),
-        30_000_003,
-    )
-    run = (
-        jax.jit(lambda: jc.simulate(task, IDLE(task), steps=steps, every=10_000_001).cost)
-        .lower()
-        .compile()
-    )
+    task, steps = (jc.Task(jc.LinearSystem(0.0, 1.0, x0=0.3), problems.cost(), jc.Constant(0.3)), 30_000_003)
+    run = jax.jit(lambda: jc.simulate(task, IDLE(task), steps=steps, every=10_000_001).cost).lower().compile()
     assert run.memory_analysis().temp_size_in_bytes < 1e6
     assert_allclose(run(), 0.09 * 10_000_001, rtol=1e-6)
 
 
 def test_the_clairvoyant_plan_of_a_companion_form_is_float64s():
-    fault, error, _ = outcome(
-        lambda: pushed(problems.lags(4, 0.1)), lambda task: jc.clairvoyant(task, steps=300), 300
-    )
+    fault, error, _ = outcome(lambda: pushed(problems.lags(4, 0.1)), lambda task: jc.clairvoyant(task, steps=300), 300)
     assert fault == jc.Fault.NONE and error < 0.01
 
 
@@ -213,7 +193,7 @@ def test_float64_serves_a_plant_that_asked_for_it():
 def test_the_learner_knows_an_inputs_effect_on_a_companion_form(order, dt):
     with jax.enable_x64(True):
         plant, idle = problems.lags(order, dt), jc.static_feedback(0.0)
-        reach = jc.drc_ons(plant, jc.Quadratic(0.5, 0.5), nominal=idle).reach
+        reach = jc.drc_ons(plant, jc.Quadratic(0.5, 0.5), nominal=idle).core.reach.weighted
         assert_allclose(reach, np.sum(jc.markov_parameters(plant, idle, 5000) ** 2), rtol=1e-3)
 
 
@@ -228,23 +208,14 @@ def around(a, level, w, gain=0.0, noise=0.0):
 
 
 def test_a_drift_that_an_operating_point_swallows_asks_for_float64():
-    for settings in (
-        (0.9999, 293.0, 0.0294),
-        (1.0, 1000.0, 1e-5),
-        (1.0, 1000.0, 1e-4, -0.001),
-        (0.9, 1000.0, 100.002),
-    ):
+    for settings in ((0.9999, 293.0, 0.0294), (1.0, 1000.0, 1e-5), (1.0, 1000.0, 1e-4, -0.001), (0.9, 1000.0, 100.002)):
         gain = settings[3] if len(settings) > 3 else 0.0
-        fault, _, stepped = outcome(
-            around(*settings), lambda task, gain=gain: jc.static_feedback(gain), 6000
-        )
+        fault, _, stepped = outcome(around(*settings), lambda task, gain=gain: jc.static_feedback(gain), 6000)
         assert fault == jc.Fault.NEEDS_FLOAT64 and stepped > 0.01
 
 
 def test_an_operating_point_that_steps_can_hold_is_held():
-    fault, error, _ = outcome(
-        around(1.0, 1000.0, 0.0, -0.001, 0.01), lambda task: jc.static_feedback(-0.001), 6000
-    )
+    fault, error, _ = outcome(around(1.0, 1000.0, 0.0, -0.001, 0.01), lambda task: jc.static_feedback(-0.001), 6000)
     assert fault == jc.Fault.NONE and error < 0.01
 
 
@@ -257,9 +228,7 @@ def test_a_huber_cost_far_past_its_corner_is_no_reason_for_float64():
 def test_a_learner_that_feeds_on_round_off_asks_for_float64_in_a_batch_too():
     def status(dt):
         task = tracking(problems.lags(3, dt))
-        run = lambda size: (
-            jc.simulate(task, jc.drc_ons(task.plant, task.cost, step_size=size), steps=2000).status
-        )
+        run = lambda size: jc.simulate(task, jc.drc_ons(task.plant, task.cost, step_size=size), steps=2000).status
         return jax.vmap(run)(np.ones(2)).fault.tolist()
 
     assert status(0.03) == [jc.Fault.NEEDS_FLOAT64] * 2

@@ -1,11 +1,11 @@
 import jax
+import jaxctrl as jc
 import numpy as np
-import problems
 import pytest
 from numpy.testing import assert_allclose
-from study import A, B, C, drive, explorer
 
-import jaxctrl as jc
+import problems
+from study import A, B, C, drive, explorer
 
 
 def test_limits_and_the_applied_input_give_what_simulate_gives():
@@ -37,9 +37,7 @@ def test_it_survives_bad_input_and_continues_exactly_from_a_file(tmp_path):
     assert (drive(first, x, range(101, 300))[1] == drive(second, x, range(101, 300))[1]).all()
 
     other = jc.Live(problems.controller(memory=3), problems.cost())
-    with pytest.raises(
-        ValueError, match="another controller's state: its memory is 4, but should be 3"
-    ):
+    with pytest.raises(ValueError, match="another controller's state: its memory is 4, but should be 3"):
         other.load(tmp_path / "state")
     (tmp_path / "cut").write_bytes((tmp_path / "state").read_bytes()[:-50])
     with pytest.raises(ValueError, match="damaged"):

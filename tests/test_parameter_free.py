@@ -1,15 +1,15 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jaxctrl as jc
 import numpy as np
 import optax
-import oracles
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-import jaxctrl as jc
+import oracles
 
 GEOMETRIES = list(oracles.NORMS)
 ROUNDS, SIZE = 150, 4
@@ -17,11 +17,9 @@ ROUNDS, SIZE = 150, 4
 
 @eqx.filter_jit
 def played(geometry, gradients, lipschitz=None, radius=None, wealth=1.0, adaptive=0.0):
-    """Each round's iterate before and after, and its gradient, which may push against the iterate."""
+    """Each round's iterate before and after, and its gradient, which may push against it."""
     domain = None if radius is None else jc.Ball(radius)
-    optimizer = jc.parameter_free(
-        geometry, initial_wealth=wealth, lipschitz=lipschitz, domain=domain
-    )
+    optimizer = jc.parameter_free(geometry, initial_wealth=wealth, lipschitz=lipschitz, domain=domain)
 
     def step(carry, gradient):
         w, state = carry
@@ -39,9 +37,7 @@ def sequence(kind, seed):
     if kind == "low-rank":
         gradients = gradients[:, :1] * rng.normal(size=SIZE)
     if kind == "ill-conditioned":
-        gradients = (
-            gradients * np.geomspace(1, 1e-3, SIZE) @ np.linalg.qr(rng.normal(size=(SIZE, SIZE)))[0]
-        )
+        gradients = gradients * np.geomspace(1, 1e-3, SIZE) @ np.linalg.qr(rng.normal(size=(SIZE, SIZE)))[0]
     if kind == "growing":
         gradients *= np.geomspace(1e-3, 1, ROUNDS)[:, None] * (np.arange(ROUNDS) > 2)[:, None]
     return gradients / np.linalg.norm(gradients, axis=1).max() / (1 + 1e-12)
@@ -58,14 +54,7 @@ def test_the_worked_bets():
 def test_the_worked_constrained_iterates():
     path = played("adagrad", np.array([[1, 0], [0.6, 0.8], [1, 0], [0, 1]]), 1.0, 0.1, 10.0)[1]
     assert_allclose(
-        path,
-        [
-            [0, 0],
-            [-0.03873809, -0.01936905],
-            [-0.09524771, -0.03046103],
-            [-0.01029217, -0.01163583],
-        ],
-        atol=1e-8,
+        path, [[0, 0], [-0.03873809, -0.01936905], [-0.09524771, -0.03046103], [-0.01029217, -0.01163583]], atol=1e-8
     )
 
 
@@ -75,13 +64,9 @@ def test_the_worked_constrained_iterates():
 class TestEveryVariant:
     def test_agrees_with_the_dense_transcription(self, geometry, lipschitz, radius):
         for gradients in (sequence("random", 0), 50 * sequence("growing", 1)):
-            expected = oracles.parameter_free(
-                oracles.NORMS[geometry], gradients, 1.0, lipschitz or 0.0, radius
-            )
+            expected = oracles.parameter_free(oracles.NORMS[geometry], gradients, 1.0, lipschitz or 0.0, radius)
             assert_allclose(
-                played(geometry, gradients, lipschitz, radius)[1],
-                expected,
-                atol=1e-8 * max(1, abs(expected).max()),
+                played(geometry, gradients, lipschitz, radius)[1], expected, atol=1e-8 * max(1, abs(expected).max())
             )
 
     def test_regret_stays_under_the_bound(self, geometry, lipschitz, radius):
@@ -92,21 +77,12 @@ class TestEveryVariant:
         )
         def check(kind, seed, fraction):
             arguments = (1.0, 1.0) if kind == "adaptive" else ()
-            w, _, gradients = map(
-                np.asarray, played(geometry, sequence(kind, seed), lipschitz, radius, *arguments)
-            )
+            w, _, gradients = map(np.asarray, played(geometry, sequence(kind, seed), lipschitz, radius, *arguments))
             assert radius is None or np.linalg.norm(w, axis=1).max() <= radius * (1 + 1e-9)
-            comparator = (
-                -gradients.sum(0) / np.linalg.norm(gradients.sum(0)) * fraction * (radius or 100)
-            )
+            comparator = -gradients.sum(0) / np.linalg.norm(gradients.sum(0)) * fraction * (radius or 100)
             distance = np.linalg.norm(w - comparator, axis=1).max()
             bound = jc.parameter_free_bound(
-                geometry,
-                gradients,
-                comparator,
-                lipschitz=lipschitz,
-                constrained=bool(radius),
-                distance=distance,
+                geometry, gradients, comparator, lipschitz=lipschitz, constrained=bool(radius), distance=distance
             )
             assert np.sum(gradients * (w - comparator)) <= bound
 
@@ -117,33 +93,21 @@ class TestEveryVariant:
 def test_the_bound_has_its_stated_constants(geometry):
     gradients, u = sequence("ill-conditioned", 0), np.array([3.0, -1, 0, 2])
     norms = [oracles.NORMS[geometry](gradients[:t].T @ gradients[:t]) for t in range(ROUNDS)]
-    S, r = (
-        sum(g @ np.linalg.solve(A, g) for g, A in zip(gradients, norms, strict=True)),
-        np.sqrt(u @ norms[-1] @ u),
-    )
+    S, r = (sum(g @ np.linalg.solve(A, g) for g, A in zip(gradients, norms, strict=True)), np.sqrt(u @ norms[-1] @ u))
     L = np.log(np.e + r * (7 + 4 * S) / 2)
     expected = 2 + 2 * r * max(np.sqrt((3 + 3 * S) * L), 2 * L) + r * np.sqrt(2 * (1 + S))
-    assert_allclose(
-        jc.parameter_free_bound(geometry, gradients, u, initial_wealth=2, lipschitz=1), expected
-    )
+    assert_allclose(jc.parameter_free_bound(geometry, gradients, u, initial_wealth=2, lipschitz=1), expected)
     assert jc.energy_bound(geometry, gradients) >= S
 
 
 def test_the_parts_keep_their_own_bounds():
     gradients, metric = sequence("random", 2), jc.Diagonal(jnp.ones(SIZE))
-    leader, bettor, lost, bet = (
-        jc.VaryingNormFTRL.start(jnp.zeros(SIZE)),
-        jc.CoinBettor.start(),
-        0.0,
-        0.0,
-    )
+    leader, bettor, lost, bet = (jc.VaryingNormFTRL.start(jnp.zeros(SIZE)), jc.CoinBettor.start(), 0.0, 0.0)
     for gradient in gradients:
         lost, bet = lost + gradient @ leader.play(metric), bet + gradient[0] * bettor.bet
         leader, bettor = leader.update(gradient, metric), bettor.update(gradient[0])
     assert 0 < lost + np.linalg.norm(gradients.sum(0)) <= jc.ftrl_bound(1, np.sum(gradients**2))
-    assert (
-        0 < bet + 5 * abs(gradients[:, 0].sum()) <= jc.coin_bound(5, np.sum(gradients[:, 0] ** 2))
-    )
+    assert 0 < bet + 5 * abs(gradients[:, 0].sum()) <= jc.coin_bound(5, np.sum(gradients[:, 0] ** 2))
 
 
 def test_the_constrained_bound_needs_its_factor_of_two():
@@ -166,32 +130,29 @@ def test_a_users_norms():
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_float32_is_scale_free_and_never_overflows(geometry):
-    gradients = np.tile(sequence("growing", 0), (10, 1)).astype(np.float32) * np.repeat(
-        [1, 0], [ROUNDS, 9 * ROUNDS]
-    )[:, None].astype(np.float32)
+    gradients = np.tile(sequence("growing", 0), (10, 1)).astype(np.float32) * np.repeat([1, 0], [ROUNDS, 9 * ROUNDS])[
+        :, None
+    ].astype(np.float32)
     path = played(geometry, gradients)[1]
     for scale in (1e-25, 1e25):
-        assert_allclose(
-            played(geometry, gradients * np.float32(scale))[1], path, atol=1e-3 * abs(path).max()
-        )
+        assert_allclose(played(geometry, gradients * np.float32(scale))[1], path, atol=1e-3 * abs(path).max())
     runaway = played(geometry, np.ones_like(gradients))[1]
     assert np.isfinite(runaway).all() and (runaway[-1] < -1).all()
 
 
 @pytest.mark.usefixtures("float32")
+@pytest.mark.lenient
 def test_it_trains_an_equinox_model_in_a_chain_and_keeps_dtypes():
     model = eqx.nn.MLP(2, "scalar", 8, 1, key=jax.random.key(0))
-    model = eqx.tree_at(
-        lambda model: model.layers[0].bias, model, replace_fn=lambda bias: bias.astype(jnp.bfloat16)
-    )
+    model = eqx.tree_at(lambda model: model.layers[0].bias, model, replace_fn=lambda bias: bias.astype(jnp.bfloat16))
     x = jax.random.normal(jax.random.key(1), (64, 2))
     optimizer = optax.chain(optax.clip_by_global_norm(10.0), jc.parameter_free("diagonal"))
 
     @eqx.filter_jit
     def step(model, state):
-        loss, gradients = eqx.filter_value_and_grad(
-            lambda model: jnp.mean((jax.vmap(model)(x) - abs(x[:, 0])) ** 2)
-        )(model)
+        loss, gradients = eqx.filter_value_and_grad(lambda model: jnp.mean((jax.vmap(model)(x) - abs(x[:, 0])) ** 2))(
+            model
+        )
         updates, state = optimizer.update(gradients, state, eqx.filter(model, eqx.is_array))
         return eqx.apply_updates(model, updates), state, loss
 

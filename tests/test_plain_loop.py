@@ -2,21 +2,22 @@
 
 import functools
 import math
+import sys
 from unittest import mock
 
 import jax
-import numpy as np
-import problems
-import pytest
-import scenarios
-from numpy.testing import assert_allclose
-from scenarios import Scenario
-
 import jaxctrl as jc
+import numpy as np
+import pytest
 from jaxctrl.evaluation import _loop, _plan
 from jaxctrl.evaluation._plain_loop import plain_run
 from jaxctrl.experiments import _study
 from jaxctrl.systems._conditioning import Conditioning
+from numpy.testing import assert_allclose
+
+import problems
+import scenarios
+from scenarios import Scenario
 
 
 def plain(task, controller, steps, seed):
@@ -39,17 +40,11 @@ class Truth:
     def thinned(self, name, every, begin=0):
         values = self.signals[name][begin:]
         starts = np.arange(0, len(values), every)
-        return (
-            np.add.reduceat(values, starts)
-            if name == "cost"
-            else values[np.append(starts[1:], len(values)) - 1]
-        )
+        return np.add.reduceat(values, starts) if name == "cost" else values[np.append(starts[1:], len(values)) - 1]
 
     def check(self, found, expected, name):
         # A few samples of a signal are judged by the size of all.
-        floor = np.linalg.norm(self.signals[name]) * math.sqrt(
-            np.size(expected) / self.signals[name].size
-        )
+        floor = np.linalg.norm(self.signals[name]) * math.sqrt(np.size(expected) / self.signals[name].size)
         assert np.shape(found) == np.shape(expected), name
         error = np.linalg.norm(np.asarray(found, float) - expected)
         assert error <= self.tolerance * max(np.linalg.norm(expected), floor, 1e-3), name
@@ -64,7 +59,7 @@ def check_simulate(truth, task, controller):
 
 def check_start(truth, task, controller):
     steps, every, at = truth.scenario.steps, truth.scenario.every, truth.scenario.resumed_at
-    first = 32 * (steps // 64) if at == "a page" else int(at * steps)
+    first = 32 * (steps // 64) if at == "a block" else int(at * steps)
     if first > 0:
         start = jc.simulate(task, controller, steps=first, key=truth.seed, save=()).final
         run = jc.simulate(task, controller, steps=steps - first, start=start, every=every)
@@ -78,9 +73,7 @@ def check_compare(truth, task, controller):
     found = jc.compare(task, {"rival": controller}, steps=steps, seeds=seeds, **options)
     found = found.sel(controller="rival", seed=truth.seed)
     truth.check(found.total_cost.values[None], truth.thinned("cost", steps), "cost")
-    truth.check(
-        found.cost.values * np.diff(found.time, prepend=0), truth.thinned("cost", every), "cost"
-    )
+    truth.check(found.cost.values * np.diff(found.time, prepend=0), truth.thinned("cost", every), "cost")
     for name in "yuwe":
         truth.check(found[name].values, truth.thinned(name, every), name)
 
@@ -100,8 +93,6 @@ def check_sweep(truth, task, controller):
 
 
 def check_live(truth, task, controller):
-    if isinstance(controller, scenarios.Integrator):
-        return  # Live takes only the library's controllers.
     limits = None if task.input_limits is None else tuple(np.asarray(task.input_limits))
     live, inputs = jc.Live(controller, task.cost, input_limits=limits, key=truth.seed), []
     for y, u in zip(truth.signals["y"], truth.signals["u"], strict=True):
@@ -126,9 +117,7 @@ def test_each_controller_through_one_interface(index, scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "scenario", [each for seed in (1, 2) for each in scenarios.draw(seed)], ids=str
-)
+@pytest.mark.parametrize("scenario", [each for seed in (1, 2) for each in scenarios.draw(seed)], ids=str)
 def test_each_controller_through_every_interface(scenario):
     hold(scenario)
     jax.clear_caches()
@@ -148,11 +137,23 @@ def test_the_plain_loop_is_the_loop_in_numpy():
     assert_allclose(truth["cost"], truth["y"][:, 0] ** 2 + 0.1 * inputs[:, 0] ** 2, atol=1e-10)
 
 
+@pytest.mark.parametrize("size", [8, pytest.param(64, marks=pytest.mark.slow)])
+def test_the_size_of_a_block_changes_no_result(size, monkeypatch):
+    scenario = Scenario("drc_ons", 300, resumed_at=0.1)
+    truth = Truth(scenario)
+    for name, module in sys.modules.items():
+        if name.startswith("jaxctrl.") and hasattr(module, "BLOCK"):
+            monkeypatch.setattr(module, "BLOCK", size)
+    jax.clear_caches()
+    with scenario.built() as built:
+        check_start(truth, *built)
+    jax.clear_caches()
+
+
 def overrunning(task, controller, state, stop, plan):
-    """A segment that goes on to the end of its last chapter."""
-    pages = plan.steps // 32
-    chapters = math.ceil(pages / 16)
-    whole = plan._replace(steps=32 * chapters * math.ceil(pages / chapters))
+    """A segment that goes on to the end of its last chunk."""
+    length = _loop.equal_parts(plan.steps, 512)
+    whole = plan._replace(steps=length * math.ceil(plan.steps / length))
     return _loop.advance(task, controller, state, stop, whole)
 
 
@@ -162,12 +163,10 @@ FAULTS = {
         check_compare,
         functools.partial(mock.patch.object, _study, "advance", overrunning),
     ),
-    "pages of a companion form": (
+    "blocks of a companion form": (
         Scenario("frozen", 1100, plant="companion"),
         check_simulate,
-        functools.partial(
-            mock.patch.object, _plan, "conditioning", lambda *_: Conditioning(True, np.float32(0))
-        ),
+        functools.partial(mock.patch.object, _plan, "conditioning", lambda *_: Conditioning(True, np.float32(0))),
     ),
 }
 

@@ -4,18 +4,18 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import jaxctrl as jc
 import matplotlib.pyplot as plt
 import numpy as np
-import problems
-import published
 import pytest
 import scipy.optimize
 import xarray as xr
-from numpy.testing import assert_allclose
-
-import jaxctrl as jc
 from jaxctrl.experiments._comparators import comparators_for
 from jaxctrl.learners import _offline
+from numpy.testing import assert_allclose
+
+import problems
+import published
 
 
 def total(values):
@@ -31,37 +31,26 @@ def best_by_every_route(task, controller, steps):
         return best.rollout.cost, best.gap
 
     run = jc.simulate(task, controller.nominal, steps=steps)
-    compared = jc.compare(
-        task, {"nominal": controller.nominal}, steps=steps, seeds=1, comparator=controller
-    ).squeeze()
+    compared = jc.compare(task, {"nominal": controller.nominal}, steps=steps, seeds=1, comparator=controller).squeeze()
     assert not compared.regret_uncertain
     return {
         "best_in_hindsight": tuple(map(total, found(task))),
         "under jit": tuple(map(total, jax.jit(found)(task))),
         "compare": (total(compared.total_cost - compared.total_regret), total(compared.gap)),
-        "regret_curve": (
-            total(run.cost) - total(jc.regret_curve(task, controller, run, [steps])),
-            np.inf,
-        ),
+        "regret_curve": (total(run.cost) - total(jc.regret_curve(task, controller, run, [steps])), np.inf),
     }
 
 
 def test_in_float32_the_best_filter_of_dependent_features_is_the_best_and_can_be_played(float32):
     plant = jc.LinearSystem([[0.9, 0.2, 0], [0, 0.8, 0.3], [0, 0, 0.7]], [[0], [0], [1.0]])
-    w = np.sin(0.13 * np.arange(4096))[:, None] + 0.05 * np.random.default_rng(0).normal(
-        size=(4096, 1)
-    )
+    w = np.sin(0.13 * np.arange(4096))[:, None] + 0.05 * np.random.default_rng(0).normal(size=(4096, 1))
     task = jc.Task(plant, jc.Quadratic(1.0, 0.01), jc.Replay(w).through(plant.B))
     controller, least = jc.drc_ons(plant, task.cost), 37.3385  # Float64's.
     for route, (cost, gap) in best_by_every_route(task, controller, 4096).items():
         assert cost == pytest.approx(least, rel=1e-3), route
         assert cost - gap < least + 1e-4, route
-    params = jc.best_in_hindsight(
-        task, controller, jc.simulate(task, controller.nominal, steps=4096)
-    ).params
-    assert_allclose(
-        jc.simulate(task, controller.frozen(params), steps=4096).cost.sum(), least, rtol=1e-3
-    )
+    params = jc.best_in_hindsight(task, controller, jc.simulate(task, controller.nominal, steps=4096)).params
+    assert_allclose(jc.simulate(task, controller.frozen(params), steps=4096).cost.sum(), least, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -80,10 +69,7 @@ def test_so_it_is_on_the_published_plants(name, float32):
             run = jc.simulate(task, controller.nominal, steps=5000)
             least = total(jc.best_in_hindsight(task, controller, run).rollout.cost)
         for route, (cost, gap) in best_by_every_route(*posed(w), 5000).items():
-            print(
-                f"{name}, {kind}, {route}: {cost / least - 1:.1e} over float64's, gap "
-                f"{gap / cost:.1e}"
-            )
+            print(f"{name}, {kind}, {route}: {cost / least - 1:.1e} over float64's, gap {gap / cost:.1e}")
             assert abs(cost / least - 1) < 0.01 and cost - gap < 1.0001 * least
     jax.clear_caches()
 
@@ -109,14 +95,8 @@ def test_the_comparator_meets_the_noise_that_a_users_source_drew_in_float32(floa
 
     task, controller = jc.Task(problems.plant(), problems.cost(), Uniform()), problems.controller()
     run = jc.simulate(task, controller.nominal, steps=64, key=0)
-    found = jc.compare(
-        task, {"nominal": controller.nominal}, steps=64, seeds=1, comparator=controller
-    )
-    assert_allclose(
-        found.total_regret,
-        jc.regret(run, jc.best_in_hindsight(task, controller, run))[-1],
-        rtol=1e-5,
-    )
+    found = jc.compare(task, {"nominal": controller.nominal}, steps=64, seeds=1, comparator=controller)
+    assert_allclose(found.total_regret, jc.regret(run, jc.best_in_hindsight(task, controller, run))[-1], rtol=1e-5)
 
 
 @pytest.mark.parametrize(("bound", "scale"), [(0.3, 1.0), (1000.0, 1e-5)])
@@ -143,20 +123,11 @@ def test_an_absolute_cost_gets_the_linear_programs_optimum_and_a_small_gap(bound
 def test_the_comparator_is_the_best_class_in_any_order(adversary):
     task = problems.task()
     if adversary:
-        task = jc.Task(
-            task.plant, task.cost, task.process + jc.Adversary(lambda seen: 0.1 * jnp.cos(seen.x))
-        )
-    weak, strong = (
-        problems.controller(memory=1, nominal=jc.static_feedback(0.0)),
-        problems.controller(),
-    )
-    compared = lambda comparator=None, **rivals: jc.compare(
-        task, rivals, steps=96, seeds=2, comparator=comparator
-    )
+        task = jc.Task(task.plant, task.cost, task.process + jc.Adversary(lambda seen: 0.1 * jnp.cos(seen.x)))
+    weak, strong = (problems.controller(memory=1, nominal=jc.static_feedback(0.0)), problems.controller())
+    compared = lambda comparator=None, **rivals: jc.compare(task, rivals, steps=96, seeds=2, comparator=comparator)
     found = compared(weak=weak, strong=strong)
-    xr.testing.assert_allclose(
-        found, compared(strong=strong, weak=weak).sel(controller=found.controller)
-    )
+    xr.testing.assert_allclose(found, compared(strong=strong, weak=weak).sel(controller=found.controller))
     xr.testing.assert_allclose(found, compared("strong", weak=weak, strong=strong))
     name = "best 4-tap filter, unconstrained, on a dynamic nominal controller"
     assert found.comparator == jc.summary(found).attrs["comparator"] == name
@@ -168,9 +139,7 @@ def test_classes_are_named_for_what_they_are():
 
     task, idle = problems.task(), jc.static_feedback(0.0)
     rivals = {
-        "a": problems.controller(
-            nominal=idle, basis=jc.spectral_basis(3, 20), bias=True, radius=2.0
-        ),
+        "a": problems.controller(nominal=idle, basis=jc.spectral_basis(3, 20), bias=True, radius=2.0),
         "b": problems.controller(),
         "c": problems.controller(nominal=jc.lqg(task.plant, task.cost, 5.0)),
         "b again": jc.drc(task.plant, task.cost, memory=4),
@@ -178,25 +147,15 @@ def test_classes_are_named_for_what_they_are():
     assert sorted(comparator.name for comparator in comparators_for(task, rivals, None)) == [
         "best 4-tap filter, unconstrained, on a dynamic nominal controller, as in b",
         "best 4-tap filter, unconstrained, on a dynamic nominal controller, as in c",
-        "best filter of 3 mixtures of 20 lags with a bias, OperatorNormBall of radius 2, with no "
-        "nominal feedback",
+        "best filter of 3 mixtures of 20 lags with a bias, OperatorNormBall of radius 2, with no nominal feedback",
     ]
 
 
 def test_a_comparator_in_doubt_is_named_beside_the_regret_and_the_costs_stay():
     cost = jc.Absolute(1.0, 0.1)
-    task, rivals = (
-        jc.Task(problems.plant(), cost, jc.Sinusoid(30)),
-        {"idle": jc.static_feedback(0.0)},
-    )
+    task, rivals = (jc.Task(problems.plant(), cost, jc.Sinusoid(30)), {"idle": jc.static_feedback(0.0)})
     with mock.patch.object(_offline, "_MOST_ROUNDS", 1):
-        found = jc.compare(
-            task,
-            rivals,
-            steps=50,
-            seeds=2,
-            comparator=jc.drc(task.plant, cost, memory=2, radius=9.0),
-        )
+        found = jc.compare(task, rivals, steps=50, seeds=2, comparator=jc.drc(task.plant, cost, memory=2, radius=9.0))
     assert found.regret_uncertain.all() and not found.failed.any()
     assert_allclose(found.total_cost, jc.simulate(task, rivals["idle"], steps=50).cost.sum())
     table = jc.summary(found)
@@ -215,9 +174,7 @@ def test_a_comparator_that_fails_does_not_fail_the_rivals():
 def test_a_printed_summary_hides_no_column():
     lanes = "controller", "seed"
     values = {name: (lanes, [[1234.5, 2345.5]]) for name in ("total_cost", "total_regret")}
-    results = xr.Dataset(
-        values | dict(failed=(lanes, [[False, False]])), dict(controller=["first-order DRC" * 3])
-    )
+    results = xr.Dataset(values | dict(failed=(lanes, [[False, False]])), dict(controller=["first-order DRC" * 3]))
     printed = str(jc.summary(results).round(1))
     assert "..." not in printed and "total_regret " in printed and printed.count("1790.0") == 2
 

@@ -1,13 +1,13 @@
 """Wrong models, changing disturbances and published plants, all with default settings."""
 
 import jax
+import jaxctrl as jc
 import numpy as np
+import pytest
+
 import oracles
 import problems
 import published
-import pytest
-
-import jaxctrl as jc
 
 
 def wrong_model_outcomes(count, seed):
@@ -16,20 +16,11 @@ def wrong_model_outcomes(count, seed):
     """
     rng, cost, outcomes = np.random.default_rng(seed), jc.Quadratic(1.0, 0.01), []
     while len(outcomes) < count:
-        true, error = (
-            oracles.random_plant(rng, 4, 2, 2, rng.uniform(0.8, 1.1)),
-            rng.uniform(0.1, 0.3),
-        )
-        model = jc.LinearSystem(
-            *(matrix * (1 + error * rng.choice([-1, 1], matrix.shape)) for matrix in true)
-        )
-        task = jc.Task(
-            jc.LinearSystem(*true), cost, jc.Sinusoid(rng.uniform(5, 60)) + jc.Gaussian(0.1)
-        )
+        true, error = (oracles.random_plant(rng, 4, 2, 2, rng.uniform(0.8, 1.1)), rng.uniform(0.1, 0.3))
+        model = jc.LinearSystem(*(matrix * (1 + error * rng.choice([-1, 1], matrix.shape)) for matrix in true))
+        task = jc.Task(jc.LinearSystem(*true), cost, jc.Sinusoid(rng.uniform(5, 60)) + jc.Gaussian(0.1))
         guarded, bare = (jc.drc_ons(model, cost, back_off=guard) for guard in (None, False))
-        costs = lambda rival, task=task: np.asarray(
-            jc.simulate(task, rival, steps=16_384, key=0, throw=False).cost
-        )
+        costs = lambda rival, task=task: np.asarray(jc.simulate(task, rival, steps=16_384, key=0, throw=False).cost)
         c = jax.tree.map(np.asarray, guarded.nominal)
         loop = np.block([[true[0] + true[1] @ c.D @ true[2], true[1] @ c.C], [c.B @ true[2], c.A]])
         if max(abs(np.linalg.eigvals(loop))) < 0.995:
@@ -44,11 +35,7 @@ def wrong_model_outcomes(count, seed):
 def test_a_wrong_model_never_makes_a_stable_loop_diverge(count):
     guarded, bare, late = wrong_model_outcomes(count, 3)
     print(
-        np.median(guarded),
-        guarded[guarded > 1].round(1),
-        (~(bare < 1e3)).sum(),
-        "diverge unguarded; late",
-        late.max(),
+        np.median(guarded), guarded[guarded > 1].round(1), (~(bare < 1e3)).sum(), "diverge unguarded; late", late.max()
     )
     assert not (bare < 1e3).all(), "these plants must include some that need the guard"
     assert np.isfinite(guarded).all() and np.median(guarded) < 0.2 and late.max() < 3
@@ -58,11 +45,7 @@ def test_a_wrong_model_never_makes_a_stable_loop_diverge(count):
 @pytest.mark.parametrize("change", ["jump", "drift", "silence"])
 def test_forgetting_follows_a_changing_disturbance(change):
     t = np.arange(20_000)
-    rate = (
-        np.interp(t, [0, 20_000], [0.1, 1.5])
-        if change == "drift"
-        else np.where(t < 18_000, 0.2, 1.1)
-    )
+    rate = np.interp(t, [0, 20_000], [0.1, 1.5]) if change == "drift" else np.where(t < 18_000, 0.2, 1.1)
     w = np.sin(np.cumsum(rate)) * ((t < 1000) | (t >= 18_000) | (change != "silence"))
     task = jc.Task(problems.plant(), problems.cost(), jc.Replay(w).through([0, 1]))
     rivals = (
@@ -70,9 +53,7 @@ def test_forgetting_follows_a_changing_disturbance(change):
         problems.controller(memory=2),
         problems.controller().nominal,
     )
-    forgetful, plain, nominal = (
-        np.asarray(jc.simulate(task, rival, steps=20_000).cost) for rival in rivals
-    )
+    forgetful, plain, nominal = (np.asarray(jc.simulate(task, rival, steps=20_000).cost) for rival in rivals)
     assert forgetful.max() < 3 * nominal.max()
     assert forgetful[18_300:].sum() < min(
         nominal[18_300:].sum(), (1.01 if change == "silence" else 0.8) * plain[18_300:].sum()
@@ -86,10 +67,7 @@ def published_outcomes(name):
 
     def runs(w):
         plant, cost = published.plant_named(name), jc.Quadratic(1.0, 0.01)
-        task, controller = (
-            jc.Task(plant, cost, jc.Replay(w).through(plant.B)),
-            jc.drc_ons(plant, cost),
-        )
+        task, controller = (jc.Task(plant, cost, jc.Replay(w).through(plant.B)), jc.drc_ons(plant, cost))
         return task, controller, jc.simulate(task, controller, steps=5000)
 
     outcomes = {}
@@ -102,11 +80,7 @@ def published_outcomes(name):
         with jax.enable_x64(False):
             single = np.asarray(runs(w)[2].cost, float)
         own, best, nominal = (np.asarray(each.cost) for each in (run, best, nominal))
-        ratios = (
-            own.sum() / best.sum(),
-            own[2500:].sum() / best[2500:].sum(),
-            own.sum() / nominal.sum(),
-        )
+        ratios = (own.sum() / best.sum(), own[2500:].sum() / best[2500:].sum(), own.sum() / nominal.sum())
         outcomes[kind] = [*ratios, own.max() / nominal.max(), abs(single.sum() / own.sum() - 1)]
     jax.clear_caches()
     return outcomes
@@ -118,8 +92,6 @@ def published_outcomes(name):
 def test_the_published_plants():
     table = np.array([list(published_outcomes(name).values()) for name in published.PLANTS])
     standard, every = table[:, :3].reshape(48, 5), table.reshape(-1, 5)
-    print(
-        "48 runs", np.median(standard, 0), standard.max(0), "all", np.median(every, 0), every.max(0)
-    )
+    print("48 runs", np.median(standard, 0), standard.max(0), "all", np.median(every, 0), every.max(0))
     assert np.median(standard[:, 0]) < 1.1
     assert (every.max(0)[1:] < [3, 1.02, 3, 0.01]).all()

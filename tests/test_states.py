@@ -7,14 +7,14 @@ import stat
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jaxctrl as jc
 import numpy as np
 import optax
-import problems
 import pytest
+from jaxctrl.controllers._settings import TABLE, settings_of
 from numpy.testing import assert_array_equal
 
-import jaxctrl as jc
-from jaxctrl.controllers._settings import TABLE, settings_of
+import problems
 
 A, B, C = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [1.0]]), np.array([[1.0, 0.0]])
 
@@ -33,27 +33,21 @@ class Slab(jc.Unconstrained):
 
 def ons(plant=None, cost=None, gain=0.0, **settings):
     return jc.drc_ons(
-        plant or problems.plant(),
-        cost or problems.cost(),
-        nominal=jc.static_feedback(gain),
-        memory=4,
-        **settings,
+        plant or problems.plant(), cost or problems.cost(), nominal=jc.static_feedback(gain), memory=4, **settings
     )
 
 
 def learning(learner, **settings):
-    return dataclasses.replace(ons(**settings), learner=learner)
+    return dataclasses.replace(ons(**settings).core, learner=learner)
 
 
 def tracking(period):
-    features = dataclasses.replace(ons().features, reference=2 * jc.Sinusoid(period) + 1)
-    return dataclasses.replace(ons(), features=features)
+    features = dataclasses.replace(ons().core.features, reference=2 * jc.Sinusoid(period) + 1)
+    return dataclasses.replace(ons().core, features=features)
 
 
 def exploring(**settings):
-    return jc.drc_ons_unknown(
-        jc.static_feedback(0.0), problems.cost(), steps=1000, memory=2, **settings
-    )
+    return jc.drc_ons_unknown(jc.static_feedback(0.0), problems.cost(), steps=1000, memory=2, **settings)
 
 
 def norms(scale):
@@ -63,6 +57,7 @@ def norms(scale):
 # The setting that a refusal names: a controller as a function of it, and two values.
 PAIRS = {
     "model.B": (lambda sign: ons(jc.LinearSystem(A, sign * B, C)), 1, -1),
+    "back_off": (lambda on: ons(back_off=on), True, False),
     "model.A": (lambda shift: ons(jc.LinearSystem(A + shift, B, C)), 0, 1e-7),
     "nominal.D": (lambda gain: ons(gain=gain), 0.0, -0.1),
     "reach": (lambda R: ons(cost=jc.Quadratic(1.0, R)), 0.1, 0.2),
@@ -72,11 +67,7 @@ PAIRS = {
     "domain is Ball": (lambda kind: ons(domain=kind(1.0)), jc.Ball, jc.OperatorNormBall),
     "domain.width": (lambda width: ons(domain=Slab(jnp.array(width))), 1.0, 2.0),
     "learner.forgetting": (lambda forgetting: ons(forgetting=forgetting), None, 0.99),
-    "learner.learning_rate": (
-        lambda rate: learning(jc.Optax(optax.sgd, learning_rate=rate)),
-        0.1,
-        0.2,
-    ),
+    "learner.learning_rate": (lambda rate: learning(jc.Optax(optax.sgd, learning_rate=rate)), 0.1, 0.2),
     "learner.behaviour": (lambda rate: learning(jc.Optax(optax.adam(rate))), 0.1, 0.2),
     "learner.behaviour ": (norms, 1.0, 2.0),
     "learner.geometry is full": (lambda name: learning(jc.ParameterFree(name)), "full", "adagrad"),
@@ -94,9 +85,7 @@ def test_a_state_loads_only_into_its_own_controller(setting, tmp_path):
     build, own, other = PAIRS[setting]
     state = dict(t=np.arange(3))
     jc.save_state(tmp_path / "state", state, controller=build(own))
-    assert_array_equal(
-        jc.load_state(tmp_path / "state", state, controller=build(own))["t"], state["t"]
-    )
+    assert_array_equal(jc.load_state(tmp_path / "state", state, controller=build(own))["t"], state["t"])
     assert_array_equal(jc.load_state(tmp_path / "state", state)["t"], state["t"])
     with pytest.raises(ValueError, match=f"another controller's state: .*{setting}"):
         jc.load_state(tmp_path / "state", state, controller=build(other))
@@ -110,9 +99,7 @@ def test_rounding_is_no_difference_but_a_small_entry_counts(dtype, tmp_path):
         jc.load_state(tmp_path / "state", {}, controller=jc.static_feedback(np.array(D, dtype)))
 
     eps = np.finfo(dtype).eps
-    jc.save_state(
-        tmp_path / "state", {}, controller=jc.static_feedback(np.array([1, 1e-4, 0], dtype))
-    )
+    jc.save_state(tmp_path / "state", {}, controller=jc.static_feedback(np.array([1, 1e-4, 0], dtype)))
     loads([1 + 4 * eps, 1e-4, eps / 2])
     with pytest.raises(ValueError, match="its D"):
         loads([1, 1.01e-4, 0])
@@ -132,17 +119,8 @@ def test_any_leaf_comes_back_as_it_was(tmp_path):
     def state(number, impl):
         return {
             "keys": jax.random.split(jax.random.key(number, impl=impl), 2),
-            "odd": [
-                jnp.full(2, number, dtype)
-                for dtype in ("bfloat16", "float8_e5m2", "int4", "complex64")
-            ],
-            "host": (
-                np.full(2, number / 3),
-                np.int64(number << 40),
-                number / 7,
-                number,
-                bool(number),
-            ),
+            "odd": [jnp.full(2, number, dtype) for dtype in ("bfloat16", "float8_e5m2", "int4", "complex64")],
+            "host": (np.full(2, number / 3), np.int64(number << 40), number / 7, number, bool(number)),
             "a.b": jnp.array(number),
             "a": {"b": jnp.array(2 * number), "b.npy": jnp.array(3 * number)},
         }
@@ -152,9 +130,7 @@ def test_any_leaf_comes_back_as_it_was(tmp_path):
         jc.save_state(tmp_path / "state", saved)
         for impl in ("unsafe_rbg", "rbg", "threefry2x32"):
             loaded = jc.load_state(tmp_path / "state", state(0, impl))
-            for found, expected in zip(
-                jax.tree.leaves(loaded), jax.tree.leaves(saved), strict=True
-            ):
+            for found, expected in zip(jax.tree.leaves(loaded), jax.tree.leaves(saved), strict=True):
                 assert type(found) is type(expected) and np.all(found == expected)
                 assert getattr(found, "dtype", None) == getattr(expected, "dtype", None)
     with pytest.raises(ValueError, match=r"its \.f is a function"):

@@ -4,16 +4,17 @@ stopped.
 
 import shutil
 
+import chex
 import jax
+import jaxctrl as jc
 import numpy as np
-import problems
 import pytest
-import study
 import xarray as xr
+from jaxctrl.core._files import FORMAT
 from numpy.testing import assert_allclose
 
-import jaxctrl as jc
-from jaxctrl.core._files import FORMAT
+import problems
+import study
 
 STORED = problems.HERE / "stored"
 FORMATS = range(1, FORMAT + 1)
@@ -34,15 +35,9 @@ def test_results(number):
     results = jc.load_results(path)
     xr.testing.assert_equal(results, xr.load_dataset(path))
     assert results.attrs["jaxctrl_format"] == number
-    assert_allclose(
-        (results.cost.values * np.diff(results.time, prepend=0)[None, None]).sum(-1),
-        results.total_cost,
-    )
+    assert_allclose((results.cost.values * np.diff(results.time, prepend=0)[None, None]).sum(-1), results.total_cost)
     if number == 1:
-        assert [results[name].attrs["jaxctrl_role"] for name in ("fault", "fault_step")] == [
-            "fault",
-            "fault_step",
-        ]
+        assert [results[name].attrs["jaxctrl_role"] for name in ("fault", "fault_step")] == ["fault", "fault_step"]
     else:
         run = jc.simulate(problems.task(), problems.controller(memory=2), steps=64, key=4)
         assert_allclose(results.cost[0, 4], run.cost, rtol=1e-6, atol=1e-6)
@@ -60,15 +55,23 @@ def test_live_states(kind):
         assert_allclose(study.drive(live, x, range(steps, 2 * steps))[1], expected, atol=1e-6)
 
 
+@pytest.mark.slow
+def test_every_kind_of_controllers_state():
+    controllers = problems.one_of_each()
+    like = {name: controller.init() for name, controller in controllers.items()}
+    expected = {name: problems.stepped(controller) for name, controller in controllers.items()}
+    for number in FORMATS:
+        found = jc.load_state(STORED / f"each-kind-format-{number}.npz", like)
+        chex.assert_trees_all_close(found, expected, atol=1e-9)
+
+
 @pytest.mark.parametrize("number", FORMATS)
 def test_a_runs_final_state(number):
     task, controller = problems.task(), problems.controller()
     final = jc.simulate(task, controller, steps=100, key=0).final
     like = jc.simulate(task, controller, steps=100, key=1).final
     stored = jc.load_state(STORED / f"run-format-{number}.npz", like, controller=controller)
-    continued, expected = (
-        jc.simulate(task, controller, steps=100, start=start) for start in (stored, final)
-    )
+    continued, expected = (jc.simulate(task, controller, steps=100, start=start) for start in (stored, final))
     assert stored.t == 100
     assert_allclose(continued.u, expected.u, atol=1e-6)
 
@@ -91,10 +94,7 @@ def test_a_sweep_in_format_1_refuses_another_experiment(swept, tmp_path):
     def recorded(gain, seed):
         """The stored experiment's numbers from a table, which compiles at once."""
         row = jax.numpy.round(-10 * gain).astype(int)
-        return {
-            "total_cost": jax.numpy.asarray(swept.total_cost.values.tolist())[row, seed],
-            "": jc.Status.fine(),
-        }
+        return {"total_cost": jax.numpy.asarray(swept.total_cost.values.tolist())[row, seed], "": jc.Status.fine()}
 
     folder = shutil.copytree(STORED / "sweep-format-1", tmp_path / "sweep")
     before = contents(folder)
@@ -126,7 +126,5 @@ def test_a_float32_run_continues_with_or_without_a_stored_audit(version, float32
     task, controller = problems.task(), problems.controller()
     like = jc.simulate(task, controller, steps=100, key=0).final
     stored = jc.load_state(problems.HERE / "stored" / f"run-float32-format-{version}.npz", like)
-    found, expected = (
-        jc.simulate(task, controller, steps=100, start=start).u for start in (stored, like)
-    )
+    found, expected = (jc.simulate(task, controller, steps=100, start=start).u for start in (stored, like))
     assert_allclose(found, expected, atol=1e-3)

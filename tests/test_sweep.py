@@ -8,16 +8,16 @@ import time
 
 import jax
 import jax.numpy as jnp
+import jaxctrl as jc
 import matplotlib.pyplot as plt
 import numpy as np
-import problems
 import pytest
-import study
 import xarray as xr
+from jaxctrl.experiments._batches import run_batches
 from numpy.testing import assert_allclose
 
-import jaxctrl as jc
-from jaxctrl.experiments._batches import run_batches
+import problems
+import study
 
 
 def test_a_sweep_equals_a_loop_and_traces_once_per_shape():
@@ -25,24 +25,13 @@ def test_a_sweep_equals_a_loop_and_traces_once_per_shape():
 
     def run(plant, gain, seed):
         traces.append(plant.dx)
-        return jc.simulate(
-            jc.Task(plant, problems.cost(), jc.Gaussian()),
-            jc.static_feedback(gain),
-            steps=64,
-            key=seed,
-        )
+        return jc.simulate(jc.Task(plant, problems.cost(), jc.Gaussian()), jc.static_feedback(gain), steps=64, key=seed)
 
-    plants = {
-        "slow": jc.LinearSystem(0.9, 1.0),
-        "second order": problems.plant(),
-        "fast": jc.LinearSystem(0.1, 1.0),
-    }
+    plants = {"slow": jc.LinearSystem(0.9, 1.0), "second order": problems.plant(), "fast": jc.LinearSystem(0.1, 1.0)}
     results = jc.sweep(run, plant=plants, gain=[0.0, -0.1, 9.0], seed=[5, 2], batch_size=5)
     assert sorted(traces) == [1, 2]
     for name, plant in plants.items():
-        assert_allclose(
-            results.total_cost.sel(plant=name, gain=-0.1, seed=2), run(plant, -0.1, 2).cost.sum()
-        )
+        assert_allclose(results.total_cost.sel(plant=name, gain=-0.1, seed=2), run(plant, -0.1, 2).cost.sum())
     assert (results.failed == (results.gain == 9)).all() and jc.summary(results).failed.sum() == 6
     assert np.isposinf(results.total_cost.mean("seed").sel(gain=9.0)).all()
     ax = jc.plot_sweep(results, "gain", "plant")
@@ -51,15 +40,14 @@ def test_a_sweep_equals_a_loop_and_traces_once_per_shape():
     plt.close("all")
 
 
+@pytest.mark.lenient
 def test_sizes_strings_arrays_and_keys_are_axes_too():
     def fn(size, power, kind, vector, key):
         total = getattr(jnp, kind)(jnp.arange(size)) ** power
         return {"total": total, "noisy": vector + jax.random.normal(key)}
 
     keys = jax.random.split(jax.random.key(0), 2)
-    results = jc.sweep(
-        fn, size=range(2, 5), power=[1, 2], kind=["sum", "max"], vector=np.eye(2), key=keys
-    )
+    results = jc.sweep(fn, size=range(2, 5), power=[1, 2], kind=["sum", "max"], vector=np.eye(2), key=keys)
     assert results.total.sel(size=4, power=2)[:, 0, 0].values.tolist() == [36, 9]
     assert_allclose(results.noisy[0, 0, 0, 1, 1], np.array([0, 1]) + jax.random.normal(keys[1]))
 
@@ -76,13 +64,8 @@ def test_a_function_that_calls_lapack_does_not_deadlock():
 def test_a_folder_refuses_another_experiment(tmp_path):
     scaled = lambda weights: lambda x: x * weights.sum()
     first = jc.sweep(scaled(jnp.ones(3000)), x=[1.0, 2.0], folder=tmp_path / "sweep")
-    xr.testing.assert_equal(
-        jc.sweep(scaled(jnp.ones(3000)), x=[1.0, 2.0], folder=tmp_path / "sweep"), first
-    )
-    for fn, x in (
-        (scaled(jnp.ones(3000).at[1500].set(2)), [1.0, 2.0]),
-        (scaled(jnp.ones(3000)), [1.0, 3.0]),
-    ):
+    xr.testing.assert_equal(jc.sweep(scaled(jnp.ones(3000)), x=[1.0, 2.0], folder=tmp_path / "sweep"), first)
+    for fn, x in ((scaled(jnp.ones(3000).at[1500].set(2)), [1.0, 2.0]), (scaled(jnp.ones(3000)), [1.0, 3.0])):
         with pytest.raises(ValueError, match="different experiment"):
             jc.sweep(fn, x=x, folder=tmp_path / "sweep")
     with pytest.raises(ValueError, match="other files"):
@@ -96,18 +79,14 @@ def test_progress_shows_the_time_left(capsys):
 
 
 @pytest.mark.parametrize(
-    ("setting", "value"),
-    [(jax.default_prng_impl, "rbg"), (jax.threefry_partitionable, False)],
-    ids=["rbg", "threefry"],
+    ("setting", "value"), [(jax.default_prng_impl, "rbg"), (jax.threefry_partitionable, False)], ids=["rbg", "threefry"]
 )
 def test_a_sweep_draws_the_callers_random_numbers(setting, value):
     def fn(seed):
         return jax.random.key_data(jax.random.split(jax.random.key(seed)))
 
     with setting(value):
-        assert (
-            jc.sweep(fn, seed=4, batch_size=1).value == np.stack([fn(seed) for seed in range(4)])
-        ).all()
+        assert (jc.sweep(fn, seed=4, batch_size=1).value == np.stack([fn(seed) for seed in range(4)])).all()
 
 
 def test_workers_have_the_callers_settings():
@@ -162,10 +141,7 @@ def test_unequal_processes_give_the_same_results_and_refuse_together(devices, tm
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     shutil.copytree(problems.HERE / "stored" / "sweep-format-1", tmp_path / "old")
-    machines = [
-        dict(JAX_NUM_CPU_DEVICES=str(devices[rank]), LOKY_MAX_CPU_COUNT=str(rank + 1))
-        for rank in range(2)
-    ]
+    machines = [dict(JAX_NUM_CPU_DEVICES=str(devices[rank]), LOKY_MAX_CPU_COUNT=str(rank + 1)) for rank in range(2)]
     processes = [start("distributed", tmp_path, port, rank, **machines[rank]) for rank in range(2)]
     try:
         assert [process.wait(200) for process in processes] == [0, 0]
@@ -185,9 +161,7 @@ def test_unequal_processes_give_the_same_results_and_refuse_together(devices, tm
     )
     for rank in range(2):
         for name, results in expected.items():
-            xr.testing.assert_allclose(
-                jc.load_results(tmp_path / f"{name}-{rank}.nc"), results, rtol=1e-8, atol=1e-8
-            )
+            xr.testing.assert_allclose(jc.load_results(tmp_path / f"{name}-{rank}.nc"), results, rtol=1e-8, atol=1e-8)
         errors = json.loads((tmp_path / f"errors-{rank}.json").read_text())
         assert all(cause in errors[name] for name, cause in causes.items()), errors
     assert not (tmp_path / "unused").exists()

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import jaxctrl as jc
 import numpy as np
 import pytest
 import xarray as xr
-from numpy.testing import assert_allclose, assert_array_equal
-
-import jaxctrl as jc
 from jaxctrl.experiments._resume import SAMPLE, spread_sample
+from numpy.testing import assert_allclose, assert_array_equal
 
 X = np.arange(1.0, 9.0)
 
@@ -72,9 +71,7 @@ def test_the_same_versions_allow_only_the_same_program(half):
 
 def test_an_upgrade_resumes_what_agrees_and_keeps_the_stored_points(half, upgrade):
     upgrade()
-    assert_refused(
-        half, r"value at x=1.0 is 2.0, but fn now gives 2.00001", lambda x: 2.00001 * x, x=X
-    )
+    assert_refused(half, r"value at x=1.0 is 2.0, but fn now gives 2.00001", lambda x: 2.00001 * x, x=X)
     assert_refused(half, "its axes", double, x=np.append(X[:-1], 9))
     assert_refused(half, "its outputs", lambda x: {"other": 2 * x}, x=X)
     with jax.enable_x64(False):
@@ -110,10 +107,7 @@ def test_finished_results_are_not_replaced_by_another_experiments(half, upgrade)
 
 def test_faults_and_infinities_must_be_equal(tmp_path, upgrade):
     def outcome(limit, fault):
-        return lambda x: {
-            "cost": jnp.where(x > limit, jnp.nan, x),
-            "run": jc.Status(jnp.int32(fault), jnp.int32(3)),
-        }
+        return lambda x: {"cost": jnp.where(x > limit, jnp.nan, x), "run": jc.Status(jnp.int32(fault), jnp.int32(3))}
 
     jc.sweep(outcome(4, 1), x=X, folder=tmp_path)
     upgrade()
@@ -160,9 +154,7 @@ def test_of_two_racing_experiments_one_wins(half, upgrade, upgraded):
                 return jc.sweep(fn, x=X, folder=folder, batch_size=2)
 
         with ThreadPoolExecutor(2) as pool:
-            winners = [
-                found for found in pool.map(start, [rewritten, differs_late]) if found is not None
-            ]
+            winners = [found for found in pool.map(start, [rewritten, differs_late]) if found is not None]
         assert len(winners) == 1
         (folder / "results.nc").unlink()
         xr.testing.assert_equal(jc.load_sweep(folder).value, winners[0].value)
@@ -170,11 +162,7 @@ def test_of_two_racing_experiments_one_wins(half, upgrade, upgraded):
 
 def test_unfinished_points_never_look_like_results(tmp_path):
     def fn(kind, seed):
-        return {
-            "finished": seed + len(kind),
-            "pair": jnp.array([1.0, jnp.nan]) * seed,
-            "run": jc.Status.fine(),
-        }
+        return {"finished": seed + len(kind), "pair": jnp.array([1.0, jnp.nan]) * seed, "run": jc.Status.fine()}
 
     whole = jc.sweep(fn, kind=["a", "bb"], seed=4, folder=tmp_path, batch_size=2)
     xr.testing.assert_identical(jc.load_sweep(tmp_path).drop_vars("finished_"), whole)
@@ -183,10 +171,7 @@ def test_unfinished_points_never_look_like_results(tmp_path):
     found = jc.load_sweep(tmp_path)
     assert contents(tmp_path) == before
     assert found.finished_.values.tolist() == [[True, True, False, False], [True] * 4]
-    assert (
-        found.finished_.attrs == {"jaxctrl_role": "finished"}
-        and found.run_fault.attrs["jaxctrl_role"] == "fault"
-    )
+    assert found.finished_.attrs == {"jaxctrl_role": "finished"} and found.run_fault.attrs["jaxctrl_role"] == "fault"
     for name in ("finished", "pair", "run_fault", "run_fault_step"):
         xr.testing.assert_equal(found[name], whole[name].where(found.finished_))
     with pytest.raises(ValueError, match="axes differ"):
@@ -202,13 +187,10 @@ def test_every_batch_says_whose_it_is(half, tmp_path):
     with np.load(first) as batch:
         record = json.loads(batch["record"].item())
     assert record == {
-        name: value
-        for name, value in json.loads((half / "sweep.json").read_text()).items()
-        if value != {}
+        name: value for name, value in json.loads((half / "sweep.json").read_text()).items() if value != {}
     }
     assert (
-        record["axes"] == [dict(name="x", size=8, values=X.tolist())]
-        and record["versions"]["jax"] == jax.__version__
+        record["axes"] == [dict(name="x", size=8, values=X.tolist())] and record["versions"]["jax"] == jax.__version__
     )
 
     jc.sweep(differs_late, x=X, folder=tmp_path / "other")
@@ -225,9 +207,7 @@ def test_every_batch_says_whose_it_is(half, tmp_path):
     assert found.finished.sum() == 2 and (found.value == 2 * found.x).sum() == 2
 
 
-@pytest.mark.parametrize(
-    "x", [range(5, 9000, 3), np.geomspace(1, 2, 3000)], ids=["even", "irregular"]
-)
+@pytest.mark.parametrize("x", [range(5, 9000, 3), np.geomspace(1, 2, 3000)], ids=["even", "irregular"])
 def test_batches_stay_small_on_a_long_axis(tmp_path, x):
     whole = jc.sweep(double, x=x, folder=tmp_path, batch_size=500)
     interrupt(tmp_path, lambda point: True)
@@ -264,9 +244,7 @@ def test_odd_names_and_dtypes_come_back(tmp_path):
 
     axes = dict(x=np.float16([1, 2]), label=["", "a/b"])
     whole = jc.sweep(fn, folder=tmp_path, **axes)
-    assert all(
-        (whole[name] == np.minimum(whole.x, 1 if name == "bool" else 2)).all() for name in dtypes
-    )
+    assert all((whole[name] == np.minimum(whole.x, 1 if name == "bool" else 2)).all() for name in dtypes)
     xr.testing.assert_equal(jc.load_results(tmp_path / "results.nc"), whole)
     interrupt(tmp_path, lambda point: True)
     xr.testing.assert_equal(jc.load_sweep(tmp_path).drop_vars("finished"), whole)

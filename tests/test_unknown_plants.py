@@ -1,14 +1,14 @@
 import jax
+import jaxctrl as jc
 import numpy as np
-import oracles
 import pandas as pd
-import problems
-import published
 import pytest
 import scipy.signal
 from numpy.testing import assert_allclose
 
-import jaxctrl as jc
+import oracles
+import problems
+import published
 
 A, B, C = oracles.random_plant(np.random.default_rng(3), 4, 2, 2, 0.9)
 
@@ -19,15 +19,11 @@ def record(steps, noise, seed=0):
         rng.normal(size=(steps, 2)),
         noise * (rng.normal(size=(steps, 4)) + 5 * np.sin(0.2 * np.arange(steps))[:, None]),
     )
-    return u, scipy.signal.dlsim(
-        (A, np.hstack([B, np.eye(4)]), C, np.zeros((2, 6)), 1), np.hstack([u, w])
-    )[1]
+    return u, scipy.signal.dlsim((A, np.hstack([B, np.eye(4)]), C, np.zeros((2, 6)), 1), np.hstack([u, w]))[1]
 
 
 def true_error(model):
-    exact = np.array(
-        [np.zeros((2, 2))] + [C @ np.linalg.matrix_power(A, i) @ B for i in range(1100)]
-    )
+    exact = np.array([np.zeros((2, 2))] + [C @ np.linalg.matrix_power(A, i) @ B for i in range(1100)])
     exact[: model.horizon + 1] -= model.markov
     return np.linalg.norm(exact, 2, (1, 2)).sum()
 
@@ -40,20 +36,14 @@ def test_identification_is_exact_without_noise_and_ignores_offsets():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_error_estimate_has_the_right_size(seed):
     model = jc.identify(*record(2000, 0.1, seed))
-    assert (
-        model.error / 4
-        < true_error(model)
-        < 2 * model.error
-        < 0.3 * jc.l1_operator_norm(model.markov)
-    )
+    assert model.error / 4 < true_error(model) < 2 * model.error < 0.3 * jc.l1_operator_norm(model.markov)
 
 
 def test_drc_ons_takes_a_model_in_place_of_the_plant():
     task = jc.Task(jc.LinearSystem(A, B, C), problems.cost(), jc.Sinusoid(30) + jc.Gaussian(0.1))
     controller = jc.drc_ons(jc.identify(*record(2000, 0.1)), problems.cost(), memory=4)
     learned, nominal = (
-        jc.simulate(task, rival, steps=1024, key=0).cost[512:].sum()
-        for rival in (controller, controller.nominal)
+        jc.simulate(task, rival, steps=1024, key=0).cost[512:].sum() for rival in (controller, controller.nominal)
     )
     assert learned < 0.3 * nominal
 
@@ -70,31 +60,18 @@ def test_a_model_of_the_recorded_robot_arm_predicts_its_output():
 @pytest.mark.parametrize("static", [True, False])
 def test_the_papers_estimator_is_plain_least_squares(static):
     plant = jc.LinearSystem(A / 2, B, C)
-    nominal = (
-        jc.static_feedback(0.03 * np.ones((2, 2))) if static else jc.lqg(plant, problems.cost())
-    )
+    nominal = jc.static_feedback(0.03 * np.ones((2, 2))) if static else jc.lqg(plant, problems.cost())
     controller = jc.drc_ons_unknown(
-        nominal,
-        problems.cost(),
-        steps=400,
-        estimator="paper",
-        horizon=8,
-        exploration_steps=200,
-        memory=2,
-        radius=1.0,
+        nominal, problems.cost(), steps=400, estimator="paper", horizon=8, exploration_steps=200, memory=2, radius=1.0
     )
-    run = jc.simulate(
-        jc.Task(plant, problems.cost(), jc.Sinusoid(30, 0.1)), controller, steps=400, key=0
-    )
+    run = jc.simulate(jc.Task(plant, problems.cost(), jc.Sinusoid(30, 0.1)), controller, steps=400, key=0)
     c, s, rows = jax.tree.map(np.asarray, nominal), np.zeros(len(nominal.A)), []
     for y, u in zip(np.asarray(run.y[:200]), np.asarray(run.u), strict=False):
         feedback = c.C @ s + c.D @ y
         rows.append(np.concatenate([u - feedback, y, feedback, c.Cw @ s + y]))
         s = c.A @ s + c.B @ y + c.Bu @ (u - feedback)
     extra, targets = np.hsplit(np.array(rows), [2])
-    fit = np.linalg.lstsq(
-        np.hstack([extra[8 - lag : 200 - lag] for lag in range(1, 9)]), targets[8:]
-    )[0]
+    fit = np.linalg.lstsq(np.hstack([extra[8 - lag : 200 - lag] for lag in range(1, 9)]), targets[8:])[0]
     taps = run.final.controller.model.taps
     assert_allclose(taps[1:], fit.reshape(8, 2, 6).mT, atol=1e-10)
     assert_allclose(taps[0], np.eye(6, 2, -2))
@@ -109,21 +86,15 @@ def random_outcome(seed):
     dx, du, dy = rng.integers(1, 9), *rng.integers(1, 4, 2)
     A, B, C = oracles.random_plant(rng, dx, du, dy, rng.choice([0.5, 0.7, 0.9, 0.95, 0.98]))
     # Idle states pad every plant to eight, so that plants share compiled programs.
-    plant = jc.LinearSystem(
-        np.pad(A, (0, 8 - dx)), np.pad(B, ((0, 8 - dx), (0, 0))), np.pad(C, ((0, 0), (0, 8 - dx)))
+    plant = jc.LinearSystem(np.pad(A, (0, 8 - dx)), np.pad(B, ((0, 8 - dx), (0, 0))), np.pad(C, ((0, 0), (0, 8 - dx))))
+    process = (jc.Sinusoid(rng.uniform(6, 100), phase=rng.uniform(0, 7, 8)) + jc.Gaussian(0.1)) * 10 ** rng.uniform(
+        -3, 3
     )
-    process = (
-        jc.Sinusoid(rng.uniform(6, 100), phase=rng.uniform(0, 7, 8)) + jc.Gaussian(0.1)
-    ) * 10 ** rng.uniform(-3, 3)
     task, nominal = jc.Task(plant, problems.cost(), process), jc.static_feedback(np.zeros((du, dy)))
     controller = jc.drc_ons_unknown(nominal, problems.cost(), steps=20_000)
-    run, idle = (
-        jc.simulate(task, rival, steps=20_000, key=seed) for rival in (controller, nominal)
-    )
+    run, idle = (jc.simulate(task, rival, steps=20_000, key=seed) for rival in (controller, nominal))
     best = jc.best_in_hindsight(task, controller, run).rollout
-    return float(jc.regret(idle, run)[-1] / jc.regret(idle, best)[-1]), float(
-        run.cost.sum() / idle.cost.sum()
-    )
+    return float(jc.regret(idle, run)[-1] / jc.regret(idle, best)[-1]), float(run.cost.sum() / idle.cost.sum())
 
 
 @pytest.mark.usefixtures("float32")
@@ -132,22 +103,15 @@ def random_outcome(seed):
 def test_the_defaults_capture_most_of_the_saving_on_random_plants():
     """The defaults were chosen on seeds below 100."""
     captured, relative = np.array([random_outcome(seed) for seed in range(1000, 1060)]).T
-    print(
-        f"median share {np.median(captured):.3f}, least {captured.min():.3f}, worst cost "
-        f"{relative.max():.3f}"
-    )
+    print(f"median share {np.median(captured):.3f}, least {captured.min():.3f}, worst cost {relative.max():.3f}")
     assert np.median(captured) > 0.75 and relative.max() < 1.25
 
 
 def test_the_defaults_wait_for_a_disturbance_and_work_under_a_dynamic_nominal():
     plant = jc.LinearSystem(1.2 * A, B, C)
     nominal, t = jc.lqg(plant, problems.cost()), np.arange(4096)[:, None]
-    w = (np.sin(0.2 * t + np.arange(4)) + 0.1 * np.random.default_rng(0).normal(size=(4096, 4))) * (
-        t > 500
-    )
+    w = (np.sin(0.2 * t + np.arange(4)) + 0.1 * np.random.default_rng(0).normal(size=(4096, 4))) * (t > 500)
     task = jc.Task(plant, problems.cost(), jc.Replay(w))
-    run = jc.simulate(
-        task, jc.drc_ons_unknown(nominal, problems.cost(), steps=4096, memory=4), steps=4096
-    )
+    run = jc.simulate(task, jc.drc_ons_unknown(nominal, problems.cost(), steps=4096, memory=4), steps=4096)
     assert not run.u[:500].any()
     assert run.cost[3000:].sum() < 0.5 * jc.simulate(task, nominal, steps=4096).cost[3000:].sum()

@@ -3,7 +3,6 @@
 from ._compiler import compiled, jit, precise
 from ._devices import (
     across_lanes,
-    lapack_can_deadlock,
     most_lanes,
     one_blas_thread,
     platform_name,
@@ -22,9 +21,10 @@ from ._lanes import (
     skipping_rare_work,
     when_batched,
 )
-from ._lapack import LAPACK_CALLS, Square, cholesky, eigh, inverse, lower_inverse, solve
+from ._lapack import Square, cholesky, eigh, inverse, lower_inverse, solve
 from ._layout import standard_normal, stored, sum_of_outer_products, transposed, windows
 from ._primitives import WithDerivative, float64_now, in_float64, jvp_of_arrays
+from ._programs import depends_on_key, equations, must_take_turns
 from ._stepping import changes, packed_once, quick_method, soon_on_host, with_changes
 from ._threads import with_callers_settings
 from ._trees import (
@@ -42,7 +42,6 @@ from ._tuning import BLOCK, fold_rounds, lifting_steps, prefers_rows
 
 __all__ = [
     "BLOCK",
-    "LAPACK_CALLS",
     "Packed",
     "Square",
     "WithDerivative",
@@ -53,9 +52,11 @@ __all__ = [
     "changes",
     "cholesky",
     "compiled",
+    "depends_on_key",
     "detached",
     "eigh",
     "entry",
+    "equations",
     "float64_now",
     "fold_rounds",
     "if_any_lane",
@@ -66,11 +67,11 @@ __all__ = [
     "jit",
     "jvp_of_arrays",
     "kept",
-    "lapack_can_deadlock",
     "lifting_steps",
     "lower_inverse",
     "map_lanes",
     "most_lanes",
+    "must_take_turns",
     "one_blas_thread",
     "pack",
     "packed_once",

@@ -11,9 +11,9 @@ import numpy as np
 import scipy.linalg  # noqa: F401
 from jax import lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
+from jaxtyping import PyTree
 from threadpoolctl import ThreadpoolController
 
-T = TypeVar("T")
 U = TypeVar("U")
 
 _HOST_BUDGET = 512 * 2**20  # Bytes, for all batches in flight.
@@ -47,11 +47,6 @@ def platform_name() -> str:
     return devices()[0].platform
 
 
-def lapack_can_deadlock() -> bool:
-    """Whether batched factorisations have to be taken one lane at a time; see `per_lane`."""
-    return platform_name() == "cpu"
-
-
 def workers() -> int:
     """XLA runs small operations on one core, so each core gets a thread with batches of its own."""
     return joblib.cpu_count() if platform_name() == "cpu" and len(devices()) == 1 else 1
@@ -78,8 +73,8 @@ def one_blas_thread(busy_workers: int) -> contextlib.AbstractContextManager[obje
 
 
 def across_lanes(
-    function: Callable[[T], U], in_turn: bool = False, spread: bool = True
-) -> Callable[[T], U]:
+    function: Callable[[PyTree], U], in_turn: bool = False, spread: bool = True
+) -> Callable[[PyTree], U]:
     """Map over a leading axis, at once or `in_turn`. With `spread`, each device takes a share."""
     mapped = functools.partial(lax.map, function) if in_turn else jax.vmap(function)
     mesh = jax.sharding.get_abstract_mesh()

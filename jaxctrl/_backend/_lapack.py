@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import jax.extend
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -13,10 +12,6 @@ from ._lanes import per_lane
 from ._primitives import WithDerivative
 
 Square = Float[Array, "n n"]
-
-LAPACK_CALLS = frozenset(
-    value for value in vars(lax.linalg).values() if isinstance(value, jax.extend.core.Primitive)
-)
 
 
 def solve(matrix: Square, right: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -92,5 +87,5 @@ def _cholesky_rule(
 
 def eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:
     """Ascending eigenvalues and their vectors, as constants for derivatives."""
-    values, vectors = per_lane(jnp.linalg.eigh)(lax.stop_gradient(matrix))
+    values, vectors = per_lane(lambda matrix: jnp.linalg.eigh(matrix))(lax.stop_gradient(matrix))
     return values, vectors

@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ._compiler import precise
 from ._trees import Packed, cast, is_traced, pack
@@ -38,7 +38,7 @@ class WithDerivative(Generic[T]):
         self._function = jax.custom_jvp(precise(lambda args: function(*args.unpack())))
 
     def defjvp(self, rule: Callable[..., tuple[T, T]]) -> None:
-        """A plain Python value among the arguments has itself as its tangent, or zero if a float."""
+        """A plain Python value has itself as its tangent, or zero if it is a float."""
 
         def unpacked(primals: tuple[Packed[Any]], tangents: tuple[Packed[Any]]) -> tuple[T, T]:
             still = lambda leaf: 0.0 if isinstance(leaf, float) else leaf
@@ -79,7 +79,7 @@ def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: PyTree) -> T
 
 @contextlib.contextmanager
 def float64_now() -> Iterator[None]:
-    """Compute at once, even while a program is being traced, with float64 on a device that has it."""
+    """Compute at once, even during tracing, with float64 on a device that has it."""
     with jax.core.eval_context(), jax.enable_x64(True), contextlib.ExitStack() as on_host:
         if jax.default_backend() == "tpu":
             on_host.enter_context(jax.set_mesh(None))
@@ -146,7 +146,7 @@ def _primitive(name: str) -> Primitive:
 _sealed_p = _primitive("jaxctrl_sealed")
 
 
-def _sealed(function: Flat, *operands: Array) -> Sequence[Array]:
+def _sealed(function: Flat, *operands: ArrayLike) -> Sequence[Array]:
     return _sealed_p.bind(*operands, jaxpr=jax.make_jaxpr(function)(*operands))
 
 
@@ -185,7 +185,7 @@ ad.primitive_jvps[_sealed_p] = _sealed_jvp
 _wide_p = _primitive("jaxctrl_wide")
 
 
-def _wide(function: Flat, *operands: Array) -> Sequence[Array]:
+def _wide(function: Flat, *operands: ArrayLike) -> Sequence[Array]:
     with jax.enable_x64(True):
         jaxpr = jax.make_jaxpr(function)(*operands)
     return _wide_p.bind(*operands, function=function, jaxpr=jaxpr)

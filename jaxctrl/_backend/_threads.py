@@ -1,4 +1,4 @@
-"""JAX's settings are per thread, so a worker has to take on those of the thread that gave it work."""
+"""JAX's settings are per thread, so a worker takes on those of the thread that gave it work."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..core._stages import Stage, each_cost
-from ..systems._linear_controller import LinearController
 from ._drc import DRC, DRCState, Filter, Filters, Learned, PlainDRC, Played, Rounds
 from ._watch import WINDOW, Watch
 
@@ -34,10 +33,6 @@ class BackOff(DRC[BackOffState]):
     @property
     def core(self) -> PlainDRC:
         return self.inner.core
-
-    @property
-    def nominal(self) -> LinearController:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.inner.nominal
 
     def init(self, key: PRNGKeyArray | None = None) -> BackOffState:
         return BackOffState(self.inner.init(key), Watch.rested(self.signature.dtype))

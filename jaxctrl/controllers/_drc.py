@@ -8,7 +8,6 @@ import abc
 import dataclasses
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -130,8 +129,10 @@ class DRC(Controller[State]):
         dy, du, _ = self.signature
         return self.core.features.memory, du, self.core.features.channels(dy)
 
-    nominal: eqx.AbstractVar[LinearController]
-    """The stabilising linear controller."""
+    @property
+    def nominal(self) -> LinearController:
+        """The stabilising linear controller."""
+        return self.core.nominal_controller
 
     def frozen(self, params: Values) -> "DRC[DRCState]":
         """Stop learning.
@@ -227,7 +228,7 @@ class PlainDRC(DRC[DRCState]):
     """
 
     model: LinearSystem | Response
-    nominal: LinearController
+    nominal_controller: LinearController
     features: Features
     domain: Domain
     learner: Learner[Any] | None

@@ -11,7 +11,7 @@ from ..core._signal import Signal
 
 
 class Features(eqx.Module):
-    """`memory` lags of each channel, or `memory` fixed mixtures (the rows of `basis`) of more lags."""
+    """`memory` lags of each channel, or as many mixtures of more lags: the rows of `basis`."""
 
     memory: int = eqx.field(static=True)
     basis: Float[Array, "memory lags"] | None

@@ -1,1 +1,1 @@
-"""The contracts that the other rooms share: controllers, costs, signals, faults, arrays and files."""
+"""What the other rooms share: controllers, costs, signals, faults, arrays and files."""

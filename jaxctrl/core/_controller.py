@@ -2,7 +2,6 @@
 
 import abc
 import functools
-from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -27,7 +26,7 @@ from ._cost import Cost, Schedule, check_cost
 from ._status import StepInfo
 
 State = TypeVar("State")
-Method = TypeVar("Method", bound=Callable[..., object])
+Method = TypeVar("Method")
 
 STEP_METHODS = "inform", "act", "update"
 
@@ -220,16 +219,17 @@ def as_state(state: PyTree, dtype: DTypeLike) -> PyTree:
 
 def compiled_act(act: Method) -> Method:
     """For the `act` of a controller with a signature: check y, and run compiled from Python too."""
+    method: Any = act
 
-    def checked(packed: Packed[Any], state: PyTree, y: Array) -> tuple[Array, PyTree]:
+    def checked(packed: Packed[Any], state: PyTree, y: Values) -> tuple[Array, PyTree]:
         controller = packed.unpack()
         dy, _, dtype = controller.signature
-        result: Any = act(controller, state, as_vector(y, dy, "the measurement y", dtype))
-        return result[0], changes(state, result[1])
+        u, after = method(controller, state, as_vector(y, dy, "the measurement y", dtype))
+        return u, changes(state, after)
 
     program = compiled(checked, jax.jit)
 
-    @functools.wraps(act)
+    @functools.wraps(method)
     def call(self: Controller[State], state: State, y: Values) -> tuple[Array, State]:
         u, changed = program(packed_once(self), state, as_sample(y, "the measurement y"))
         return u, with_changes(state, changed)
@@ -239,16 +239,17 @@ def compiled_act(act: Method) -> Method:
 
 def compiled_update(update: Method) -> Method:
     """The same for `update`, which always receives a `Schedule`."""
+    method: Any = update
 
-    def checked(packed: Packed[Any], state: PyTree, u: Array, cost: Packed[Any]) -> object:
+    def checked(packed: Packed[Any], state: PyTree, u: Values, cost: Packed[Any]) -> object:
         controller = packed.unpack()
         dy, du, dtype = controller.signature
         u = as_vector(u, du, "u_applied", dtype)
-        return update(controller, state, u, cost.unpack().schedule(dy, du, dtype))
+        return method(controller, state, u, cost.unpack().schedule(dy, du, dtype))
 
     program = compiled(checked, jax.jit)
 
-    @functools.wraps(update)
+    @functools.wraps(method)
     def call(
         self: Controller[State], state: State, u_applied: Values, cost: Cost | Schedule
     ) -> object:

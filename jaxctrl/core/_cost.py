@@ -32,9 +32,9 @@ class Cost(eqx.Module):
 
     Define `curvature` too, to learn with Semi-ONS.
 
-    Args:
-        reference: What y should follow: a constant, a (steps, dy) array, or a signal that is
-            neither random nor adaptive.
+    Attributes:
+        reference: What y should follow, given by keyword: a constant, a (steps, dy) array, or a
+            signal that is neither random nor adaptive.
 
     Examples:
         >>> class Quartic(jc.Cost):

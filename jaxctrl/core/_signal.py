@@ -2,16 +2,15 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._backend import Packed, cast, pack, precise, stored
+from .._backend import Packed, cast, depends_on_key, pack, precise, stored
 from ._arrays import Values, as_array, expect, overrides, shortest
 
 # Noise is drawn this many steps at a time, with a key for each draw. It defines every stream.
@@ -224,7 +223,7 @@ class Source(Signal):
             return _as_samples(self, self.values(key, times, like), (len(times), len(like)))
 
         values = draw(key).astype(like.dtype)
-        if not _depends_on_key(draw):  # Lanes share such values, and should share the work too.
+        if not depends_on_key(draw):  # Lanes share such values, and should share the work too.
             values = stored(values)
         zeros = jnp.zeros_like(values)
         return Parts(zeros, values) if self.walks else Parts(values, zeros)
@@ -351,16 +350,10 @@ def _as_samples(source: Source, values: Values, shape: tuple[int, int]) -> Array
         ) from None
 
 
-def _depends_on_key(function: Callable[[PRNGKeyArray], PyTree]) -> bool:
-    program = jax.make_jaxpr(function)(jax.random.key(0)).jaxpr
-    _, used = dce_jaxpr(program, [True] * len(program.outvars))
-    return used[-1]
-
-
 @functools.partial(jax.jit, static_argnums=1)
 def _reads_its_key(signal: Packed[Signal], size: int) -> tuple[()] | None:
     """None if it does not. Under `jit`, each kind of signal is traced once."""
     # With as many times as channels, a value for each time would pass as one for each channel.
     times = jnp.arange(DRAW_LENGTH + (size == DRAW_LENGTH), dtype=jnp.int32)
     own = cast(signal.unpack(), jnp.zeros(()).dtype)
-    return () if _depends_on_key(lambda key: own.parts(key, times, jnp.zeros(size))) else None
+    return () if depends_on_key(lambda key: own.parts(key, times, jnp.zeros(size))) else None

@@ -1,4 +1,4 @@
-"""The cost of a single round as a function of one vector, with what learners need of its curvature."""
+"""One round's cost as a function of one vector, with what learners need of its curvature."""
 
 import abc
 import dataclasses

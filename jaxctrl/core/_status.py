@@ -32,20 +32,26 @@ class Fault(enum.IntEnum):
 
 _CAUSES = {
     Fault.DIVERGED: (
-        "the run diverged at step {step}: a signal is not finite, or is 1e10 times the disturbance. Check that "
-        "the controller stabilises this plant, and lower step_size or set a radius"
+        "the run diverged at step {step}: a signal is not finite, or is 1e10 times the "
+        "disturbance. Check that the controller stabilises this plant, and lower step_size or set "
+        "a radius"
     ),
     Fault.PROJECTION_FAILED: (
-        "the projection failed to converge at step {step}. Use float64, a larger regularizer or a larger radius"
+        "the projection failed to converge at step {step}. Use float64, a larger regularizer or a "
+        "larger radius"
     ),
     Fault.IDENTIFICATION_FAILED: (
-        "identification failed at step {step}: the exploration inputs were not exciting enough to fit a model"
+        "identification failed at step {step}: the exploration inputs were not exciting enough to "
+        "fit a model"
     ),
     Fault.NEEDS_FLOAT64: (
-        "the run needs float64: by step {step}, round-off in the matrices or the states of the plant or the "
-        'controller has changed it noticeably. Call jax.config.update("jax_enable_x64", True) before building them'
+        "the run needs float64: by step {step}, round-off in the matrices or the states of the "
+        "plant or the controller has changed it noticeably. Call "
+        'jax.config.update("jax_enable_x64", True) before building them'
     ),
-    Fault.OUT_OF_DATA: "a recorded disturbance, reference, cost or plan is too short: it has no step {step}",
+    Fault.OUT_OF_DATA: (
+        "a recorded disturbance, reference, cost or plan is too short: it has no step {step}"
+    ),
 }
 
 

@@ -192,7 +192,7 @@ def _orthogonalise(blocks: Blocks) -> tuple[Float[Array, "memory r r"], Blocks]:
         other = joined[:, partner]
         own = joined[..., :c]
         theirs = other[..., :c]
-        order = jnp.sign(partner - np.arange(r)).astype(blocks.dtype)[None]
+        order = jnp.sign(partner - np.arange(r, dtype=np.int32)).astype(blocks.dtype)[None]
         inner = 2 * jnp.sum(own * theirs, -1) * abs(order)
         gap = jnp.sum((theirs - own) * (theirs + own), -1)
         tangent = divide(

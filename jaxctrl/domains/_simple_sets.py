@@ -102,7 +102,7 @@ class Box(Domain):
         return jnp.where(below, self.lower, jnp.where(above, self.upper, point)), (below, above)
 
     def jacobian(self, clipped: PyTree) -> Jacobian:
-        return Jacobian.diagonal((~(clipped[0] | clipped[1])).astype(self.lower.dtype).ravel())
+        return Jacobian.diagonal((~jnp.logical_or(*clipped)).astype(self.lower.dtype).ravel())
 
     def drift(self, clipped: PyTree, change: PyTree) -> Float[Array, " d"]:
         return (

@@ -193,6 +193,8 @@ def _regrets(
     def at(horizon: Int[Array, ""]) -> Float[Array, ""]:
         shortened = eqx.tree_at(lambda objective: objective.count, objective, horizon)
         least = _play_best(shortened, ("cost",))[2]["cost"]
-        return jnp.where(jnp.arange(objective.steps) < horizon, costs - least, 0).sum()
+        return jnp.where(
+            jnp.arange(objective.steps, dtype=jnp.int32) < horizon, costs - least, 0
+        ).sum()
 
     return lax.map(at, horizons)

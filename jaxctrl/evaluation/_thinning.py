@@ -41,7 +41,7 @@ class Thinning(NamedTuple):
     def add(
         self, entries: Entries, chunk: Array, done: Int[Array, ""], taken: Int[Array, ""]
     ) -> Entries:
-        """Take in a chunk that starts after `done` steps, and whose first `taken` steps were run."""
+        """Take in a chunk that starts after `done` steps, and of which `taken` were run."""
         first = done // self.every
         width = min(self.every, self.length)
         opening = jnp.minimum(

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from ..controllers._builders import drc_ons
 from ..controllers._explore import drc_ons_unknown
-from ..core._arrays import as_count, norm
+from ..core._arrays import Values, as_count, norm
 from ..core._controller import Controller
 from ..core._costs import Quadratic, VaryingQuadratic
 from ..core._signal import Seen
@@ -72,7 +72,7 @@ def log_regret(steps: int = 30_000, seeds: int = 8) -> Report:
     }
     horizons = np.geomspace(steps / 100, steps, 7).round().astype(int)
 
-    def curve(case: tuple[Task, Controller[Any]], seed: Array) -> dict[str, Array]:
+    def curve(case: tuple[Task, Controller[Any]], seed: Values) -> dict[str, Array]:
         task, controller = case
         return {
             "regret": regret_curve(
@@ -148,7 +148,7 @@ def model_error(steps: int = 50_000, seeds: int = 8) -> Report:
     nominal = static_feedback(0.0)
     task = Task(plant, cost, Sinusoid(_WAVE) + Gaussian(0.3))
 
-    def excess(error: Array, seed: Array) -> dict[str, Array]:
+    def excess(error: Array, seed: Values) -> dict[str, Array]:
         def costs(model: LinearSystem) -> Array:
             return simulate(
                 task,
@@ -174,7 +174,7 @@ def movement(steps: int = 32**3, seeds: int = 512) -> Report:
     """When moving costs too, tuned Online Newton Step meets the lower bound of T^(1/3)."""
     largest = round(as_count(steps, "steps", least=8**3) ** (1 / 3))
 
-    def penalised(steps: int, seed: Array) -> dict[str, Array]:
+    def penalised(steps: Values, seed: Values) -> dict[str, Array]:
         problem = movement_adversary(seed, steps)
         eps = 1 / (4 * round(steps ** (1 / 3)))
         constants: dict[str, Any] = dict(
@@ -198,7 +198,7 @@ def rank(steps: int = 10_000, seeds: int = 8) -> Report:
     size = 32
     geometries = ["full", "adagrad", "diagonal", "static"]
 
-    def regret(geometry: str, rank: Array, seed: Array) -> dict[str, Array]:
+    def regret(geometry: str, rank: Values, seed: Values) -> dict[str, Array]:
         # Absolute-error regression. The features span `rank` directions of a random basis: a loud
         # one that does not matter, and faint ones that do.
         keys = jax.random.split(jax.random.key(seed), 4)

@@ -155,9 +155,8 @@ class _Request:
             *self.controllers.values(),
             *(comparator.filters for comparator in self.comparators),
         ]
-        programs = [
-            plain_run.lower(self.task, player, 1, jax.random.key(0)).as_text() for player in players
-        ]  # pyright: ignore
+        lower = plain_run.lower  # pyright: ignore[reportFunctionMemberAccess]
+        programs = [lower(self.task, player, 1, jax.random.key(0)).as_text() for player in players]
         arrays = jax.tree.leaves(eqx.filter((self.task, players, self.seeds), eqx.is_array))
         settings = repr((self.names, self.steps, self.every, self.save, programs))
         return settings.encode() + b"".join(as_host(array).tobytes() for array in arrays)
@@ -180,7 +179,7 @@ def _standing(outcomes: list[Outcome], index: int, adaptive: bool) -> tuple[int,
 def _names_of(controllers: object) -> list[str]:
     if not isinstance(controllers, Mapping) or not controllers:
         raise ValueError(
-            'controllers must be a non-empty dict of names and controllers, such as {"LQG": lqg(...)}'
+            'controllers must be a non-empty dict of them by name, such as {"LQG": lqg(...)}'
         )
     names = [str(name) for name in controllers]
     if len(set(names)) < len(names):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,7 +19,7 @@ from ..evaluation._simulate import Rollout
 class Returned:
     """One output. A Python int too wide for JAX goes around the program, as `constant`."""
 
-    array: jax.Array | None
+    array: Any  # An array, or while tracing its shape and dtype, or None.
     role: str | None = dataclasses.field(default=None, metadata=dict(static=True))
     constant: int | None = dataclasses.field(default=None, metadata=dict(static=True))
 

@@ -11,11 +11,11 @@ import equinox as eqx
 import jax
 import jax.extend
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from .._backend import LAPACK_CALLS, across_lanes, compiled, lapack_can_deadlock, precise
+from .._backend import across_lanes, compiled, equations, must_take_turns, precise
 from ..core._arrays import as_host
 from ._axes import Axis, Group
 from ._batches import Arrays, batch_size_for
@@ -75,7 +75,7 @@ class Block:
         ).ravel()
 
     def batch_size(self, requested: int | None) -> int:
-        avals: list[Any] = [value.aval for step in _equations(self.jaxpr) for value in step.outvars]
+        avals: list[Any] = [value.aval for step in equations(self.jaxpr) for value in step.outvars]
         lane = sum(heapq.nlargest(8, (aval.size * aval.dtype.itemsize for aval in avals))) + 1024
         if lane > _MAX_LANE_BYTES:
             raise ValueError(
@@ -85,12 +85,7 @@ class Block:
 
     def evaluator(self) -> Callable[[np.ndarray], Arrays]:
         """A function from lanes of this block to their results."""
-        # On a CPU, batched LAPACK calls in fn could deadlock; the library's own are already taken
-        # lane by lane.
-        calls_lapack = any(
-            step.primitive in LAPACK_CALLS for step in _equations(self.jaxpr, "custom_vmap_call")
-        )
-        in_turn = calls_lapack and lapack_can_deadlock()
+        in_turn = must_take_turns(self.jaxpr)
         spread = not _uses_the_mesh(self.jaxpr)
 
         def evaluate(lanes: np.ndarray) -> Arrays:
@@ -263,18 +258,6 @@ def _uses_the_mesh(jaxpr: Jaxpr) -> bool:
     lanes.
     """
     shards = any(
-        step.primitive.name in ("shard_map", "sharding_constraint") for step in _equations(jaxpr)
+        step.primitive.name in ("shard_map", "sharding_constraint") for step in equations(jaxpr)
     )
     return shards and not jax.sharding.get_abstract_mesh().empty
-
-
-def _equations(jaxpr: Jaxpr, closed: str = "") -> Iterator[JaxprEqn]:
-    """Every operation of a program, apart from those inside the primitive named `closed`."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in (
-            jax.extend.core.jaxprs_in_params(equation.params)
-            if equation.primitive.name != closed
-            else ()
-        ):
-            yield from _equations(inner, closed)

@@ -56,7 +56,8 @@ def trusted_batches(
 def misfit(batch: Batch, layout: Layout) -> str | None:
     """Why the batch cannot be part of these results."""
     if len(batch.points) and not 0 <= batch.points.min() <= batch.points.max() < layout.size:
-        return f"it has a point numbered {batch.points.max()}, but these axes have only {layout.size} points"
+        last = batch.points.max()
+        return f"it has a point numbered {last}, but these axes have only {layout.size} points"
     if batch.results.keys() != layout.outputs.keys():
         return f"its outputs are {sorted(batch.results)}, not {sorted(layout.outputs)}"
     for name, output in layout.outputs.items():

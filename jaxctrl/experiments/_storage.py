@@ -102,7 +102,7 @@ def roles_in_format_1(dtypes: Mapping[str, np.dtype]) -> dict[str, str]:
 
 
 def widened(dtype: np.dtype) -> np.dtype:
-    """The dtype, or one that files can hold without loss in place of bfloat16, int4 and the like."""
+    """The dtype, or in place of bfloat16, int4 and the like one that files hold without loss."""
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         return np.dtype(np.float32)
     if jnp.issubdtype(dtype, jnp.integer) and dtype.kind == "V":

@@ -36,7 +36,8 @@ SEGMENT = (
 _LONGEST_SUM = 256  # The most steps that are summed before they reach the host.
 _PLAYING_ERROR = 1e-5  # The share of a comparator's cost that float32's round-off may be.
 
-Seeds = UInt32[np.ndarray, " lanes"]
+Seeds = UInt32[np.ndarray, " seeds"]
+TracedSeeds = UInt32[ArrayLike, " seeds"]
 Recording = tuple[Float[ArrayLike, "*lanes steps dx"], Float[ArrayLike, "*lanes steps dy"]]
 
 
@@ -237,7 +238,7 @@ def _specialised(
 
 
 @compiled
-def _begin(task: Task, controller: Controller[Any], seeds: Seeds, own: _Own) -> LoopState:
+def _begin(task: Task, controller: Controller[Any], seeds: TracedSeeds, own: _Own) -> LoopState:
     def begin(lane: tuple[Array, _Own]) -> LoopState:
         seed, own = lane
         return initial_state(*_specialised(task, controller, own), jax.random.key(seed))
@@ -251,7 +252,7 @@ def _segment(
     controller: Controller[Any],
     state: LoopState,
     own: _Own,
-    stop: ArrayLike,
+    stop: Values,
     plan: Plan,
 ) -> tuple[LoopState, Signals]:
     # All lanes share one clock, so whatever depends on time alone is computed once.
@@ -267,7 +268,9 @@ def _segment(
 
 
 @compiled
-def _best_filters(objective: FilterCost, seeds: Seeds, recordings: Recording | None) -> Solution:
+def _best_filters(
+    objective: FilterCost, seeds: TracedSeeds, recordings: Recording | None
+) -> Solution:
     def solve(lane: tuple[Array, Recording | None]) -> Solution:
         seed, recording = lane
         own = _replaying(objective.task, recording), jax.random.key(seed)

@@ -101,7 +101,7 @@ def count_uncertain(results: xr.Dataset, over: str | None = None) -> xr.DataArra
 
 
 def mean_and_error(values: xr.DataArray, over: str) -> tuple[xr.DataArray, xr.DataArray]:
-    """The mean and its standard error, which is infinite if the mean is and zero for a single run."""
+    """The mean and its standard error, which is infinite if the mean is and zero for one run."""
     count = values.notnull().sum(over)
     values = values.astype(np.result_type(values.dtype, float))
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -104,7 +104,8 @@ class Learner(eqx.Module, Generic[State]):
         ...         step = self.rate * jnp.sign(jax.grad(loss)(params))
         ...         projection = domain.nearest(params - step)
         ...         return projection.point, state, projection.info
-        >>> controller = jc.drc(jc.LinearSystem(0.5, 1.0), jc.Quadratic(1.0, 1.0), SignDescent(0.01))
+        >>> plant = jc.LinearSystem(0.5, 1.0)
+        >>> controller = jc.drc(plant, jc.Quadratic(1.0, 1.0), SignDescent(0.01))
     """
 
     @abc.abstractmethod
@@ -149,7 +150,7 @@ class Learner(eqx.Module, Generic[State]):
         """
         return one_by_one(self, state, params, losses, domain)
 
-    def adapted(self, setting: Setting) -> Self:
+    def adapted(self, setting: Setting) -> "Learner[State]":
         """Hear from a controller's builder, once. Raise `ValueError` to refuse.
 
         Args:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._backend import WithDerivative, compiled, jvp_of_arrays, select, transposed
-from ..core._arrays import divide, norm
+from ..core._arrays import Values, divide, norm
 from ..core._linalg import Scalar, Vector
 from ..core._stages import QuadraticStage, weigh
 from ..domains._domain import Domain
@@ -75,7 +75,7 @@ class Solution(NamedTuple):
     softness: Scalar
     ridge: Vector
 
-    def gap_of(self, total: Scalar) -> Scalar:
+    def gap_of(self, total: Values) -> Values:
         """The gap of a total that was measured by playing `params`, and so has round-off of its
         own.
         """

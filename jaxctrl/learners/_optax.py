@@ -88,7 +88,8 @@ def _plain_step(
 ) -> tuple[Params, PyTree]:
     transformation = learner._transformation(params.dtype)
     extras: dict[str, Any] = dict(value=value, grad=gradient, value_fn=lambda point: loss(point))
-    change, after = transformation.update(gradient, state, params, **extras)
+    with jax.numpy_dtype_promotion("standard"):  # optax raises real settings to integer powers.
+        change, after = transformation.update(gradient, state, params, **extras)
     stepped = cast((optax.apply_updates(params, change), after), params.dtype)
     # Some divide by the size of the gradients so far. A controller's first are zero, or underflow.
     vanishing = abs(gradient).max() < float(jnp.finfo(gradient.dtype).tiny) ** 0.4

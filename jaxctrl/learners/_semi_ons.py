@@ -1,7 +1,7 @@
 """Semi-ONS (Simchowitz 2020, Algorithm 1), with a square root of the inverse metric."""
 
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -74,7 +74,7 @@ class SemiONS(Learner[SemiONSState]):
     def self_tuning(self) -> bool:
         return self.regularizer.value is None and self.step_size is None
 
-    def adapted(self, setting: Setting) -> Self:
+    def adapted(self, setting: Setting) -> "SemiONS":
         advice = "lower it, or use drc with a first-order learner"
         check_dense(math.prod(setting.shape), "memory is too large: Semi-ONS", advice)
         if not setting.strongly_convex:

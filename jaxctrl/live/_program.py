@@ -82,7 +82,7 @@ class Program:
         u, state = self._controller.act(self._controller.inform(state, self._cost.context(t)), y)
         return returned(u, jnp.zeros(self.du, y.dtype), "the controller's act"), state
 
-    def _updated(self, buffers: Buffers, y: Array, u: Array) -> tuple[Buffers, Int[Array, ""]]:
+    def _updated(self, buffers: Buffers, y: Sample, u: Sample) -> tuple[Buffers, Int[Array, ""]]:
         t, before = self._unpacked(buffers)
         state, info = self._controller.update(self._acted(buffers, y)[1], u, self._cost.of_step(t))
         check_state_kept(before, state)
@@ -93,7 +93,7 @@ class Program:
         fault = as_info(info).fault
         return buffers, jnp.where(fault > 0, fault, fault_if(broken, Fault.DIVERGED))
 
-    def _updated_as_usual(self, buffers: Buffers, y: Array, u: Array) -> tuple[Buffers, Array]:
+    def _updated_as_usual(self, buffers: Buffers, y: Sample, u: Sample) -> tuple[Buffers, Array]:
         with skipping_rare_work() as needed:
             buffers, fault = self._updated(buffers, y, u)
         return buffers, jnp.where(jnp.array([False, *needed]).any(), _RETRY, fault)

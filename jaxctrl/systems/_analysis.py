@@ -114,7 +114,7 @@ def _least_over_frequency(taps: np.ndarray, measure: Callable[[np.ndarray], Valu
 
     def at(offset: float) -> float:
         phases = np.exp(-2j * np.pi * (best + offset) / points * lags)
-        return measure(np.linalg.svd(np.tensordot(phases, taps, 1), compute_uv=False))
+        return float(measure(np.linalg.svd(np.tensordot(phases, taps, 1), compute_uv=False)))
 
     refined: Any = scipy.optimize.minimize_scalar(at, bounds=(-1, 1), method="bounded")
     return float(min(values[best], refined.fun))

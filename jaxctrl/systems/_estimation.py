@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from .._backend import cholesky, windows
 from ..core._arrays import divide, norm, safe_sqrt
@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
 
     def trusted(
         self, horizon: int, outputs: slice
-    ) -> tuple[Float[Array, "horizon+1 q du"], Int[Array, ""]]:
+    ) -> tuple[Float[Array, "taps q du"], Int[Array, ""]]:
         """The taps, zeroed from where those of `outputs` sink into their error, and the last lag
         kept.
         """
@@ -68,7 +68,7 @@ class Estimate(NamedTuple):
         ).sum()
 
 
-def lagged(signal: Float[Array, "steps c"], lags: int) -> Float[Array, "steps-lags lags*c"]:
+def lagged(signal: Float[Array, "steps c"], lags: int) -> Float[Array, "rows columns"]:
     """For each step from `lags` on, the values at the steps before it, newest first."""
     return windows(signal[: lags - 1], signal[lags - 1 : -1])[1].reshape(len(signal) - lags, -1)
 
@@ -78,7 +78,7 @@ def regress(
     targets: Float[Array, "n q"],
     sizes: Int[Array, " choices"] | None = None,
     inflation: float = 1.0,
-) -> Float[Array, "1+draws k q"]:
+) -> Float[Array, "fits k q"]:
     """The least-squares coefficients, then draws around them.
 
     Given `sizes`, only as many leading regressors are used as Akaike's criterion picks from among
@@ -153,7 +153,7 @@ def _without_tones(
     return jnp.concatenate([bins.real, bins.imag])
 
 
-def _neighbours(values: Float[Array, "n ..."], radius: int) -> Float[Array, "n 2*radius+1 ..."]:
+def _neighbours(values: Shaped[Array, "n ..."], radius: int) -> Shaped[Array, "n width ..."]:
     return values[
         np.clip(
             abs(np.arange(len(values))[:, None] + np.arange(-radius, radius + 1)),

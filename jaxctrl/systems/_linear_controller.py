@@ -1,6 +1,6 @@
 """Linear controllers, and the loop that they close with a plant."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -127,7 +127,7 @@ class LinearController(Controller[LinearState]):
         return state.s
 
 
-def _matrices(controller: LinearController) -> list[Array]:
+def _matrices(controller: LinearController) -> list[Any]:
     return [controller.A, controller.B, controller.C, controller.D, controller.Bu, controller.Cw]
 
 

@@ -101,7 +101,9 @@ class Plant(eqx.Module):
     @property
     def dtype(self) -> np.dtype:
         """The precision of its runs."""
-        return np.dtype(jax.dtypes.canonicalize_dtype(self.x0.dtype))
+        if isinstance(self.x0, np.ndarray):  # JAX may narrow it on the way in.
+            return np.dtype(jax.dtypes.canonicalize_dtype(self.x0.dtype))
+        return self.x0.dtype
 
 
 def check_plant(plant: Plant) -> None:

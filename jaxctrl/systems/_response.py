@@ -191,7 +191,8 @@ class Lifted(StateSpace):
     @staticmethod
     def in_pieces(system: StateSpace, outputs: int) -> "Lifted":
         """For `run` on whole blocks, in pieces of the quickest length."""
-        return Lifted(system, lifting_steps(*system.B.shape, outputs), outputs)
+        states, inputs = system.B.shape
+        return Lifted(system, lifting_steps(states, inputs, outputs), outputs)
 
     def free(self, state: Array, steps: int) -> Float[Array, "steps q"]:
         return self.observability @ state

@@ -13,11 +13,11 @@ import numpy as np
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
-import problems  # noqa: E402
-import study  # noqa: E402
-
 import jaxctrl as jc  # noqa: E402
 from jaxctrl.core._files import FORMAT  # noqa: E402
+
+import problems  # noqa: E402
+import study  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
 
@@ -30,6 +30,9 @@ for kind, (build, steps) in study.LIVE.items():
     live = build()
     study.drive(live, np.zeros(2), range(steps))
     live.save(HERE / f"{kind}-format-{FORMAT}.npz")
+
+states = {name: problems.stepped(controller) for name, controller in problems.one_of_each().items()}
+jc.save_state(HERE / f"each-kind-format-{FORMAT}.npz", states)
 
 folder = HERE / f"sweep-format-{FORMAT}"
 shutil.rmtree(folder, ignore_errors=True)
