@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
-import jaxctrl as jc
 import numpy as np
 import optax
 import scipy.signal
+
+import jaxctrl as jc
 
 HERE = Path(__file__).parent
 

@@ -5,10 +5,11 @@ repository.
 import json
 from pathlib import Path
 
-import jaxctrl as jc
 import numpy as np
 import pandas as pd
 import pytest
+
+import jaxctrl as jc
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 PLANTS = sorted(path.stem for path in DATA.glob("plants/*.json"))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import optax
-
 import oracles
 import problems
+
+import jaxctrl as jc
 
 PLANTS = {
     "small": problems.plant,

@@ -3,11 +3,11 @@
 import contextlib
 
 import jax
-import jaxctrl as jc
 import numpy as np
+import problems
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-import problems
+import jaxctrl as jc
 
 
 def regret(seed):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
-from jax.sharding import AxisType, PartitionSpec
-from jaxctrl._backend._devices import devices
-
 import problems
+from jax.sharding import AxisType, PartitionSpec
+
+import jaxctrl as jc
+from jaxctrl._backend._devices import devices
 
 A, B, C = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [1.0]]), np.array([[1.0, 0.0]])
 AXES = dict(gain=[0.0, -0.1, -0.2], seed=7)

@@ -9,14 +9,14 @@ from unittest import mock
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import optax
+import problems
 import pytest
-from jaxctrl._backend import _primitives
 from numpy.testing import assert_allclose
 
-import problems
+import jaxctrl as jc
+from jaxctrl._backend import _primitives
 
 
 @contextlib.contextmanager

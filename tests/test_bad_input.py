@@ -4,14 +4,14 @@ and the cause.
 
 import control
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import pandas as pd
+import problems
 import pytest
 from numpy.testing import assert_allclose
-
-import problems
 from problems import controller, cost, plant, task
+
+import jaxctrl as jc
 
 pytestmark = pytest.mark.lenient
 

@@ -1,12 +1,12 @@
-import jaxctrl as jc
 import numpy as np
 import optax
+import oracles
+import problems
 import pytest
 import scipy.linalg as la
 from numpy.testing import assert_allclose
 
-import oracles
-import problems
+import jaxctrl as jc
 
 
 def test_gpc_is_gradient_descent_on_past_disturbances():

@@ -3,14 +3,14 @@
 import subprocess
 import sys
 
-import jaxctrl as jc
 import matplotlib.image
 import numpy as np
+import problems
 import pytest
-from jaxctrl import cli
 from matplotlib.figure import Figure
 
-import problems
+import jaxctrl as jc
+from jaxctrl import cli
 
 pytestmark = pytest.mark.usefixtures("float32")
 slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)

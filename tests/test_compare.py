@@ -1,14 +1,14 @@
 import json
 
 import jax
-import jaxctrl as jc
 import matplotlib.pyplot as plt
 import numpy as np
+import problems
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 
-import problems
+import jaxctrl as jc
 
 STEPS = 300
 

@@ -7,15 +7,15 @@ import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
+import manual
 import numpy as np
 import optax
+import problems
 import pytest
+import scenarios
 from numpy.testing import assert_allclose
 
-import manual
-import problems
-import scenarios
+import jaxctrl as jc
 
 
 @pytest.fixture

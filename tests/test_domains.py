@@ -1,7 +1,8 @@
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
+import oracles
+import problems
 import pytest
 import scipy.linalg as la
 import scipy.optimize
@@ -9,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-import oracles
-import problems
+import jaxctrl as jc
 
 CASES = problems.cases("projection")
 seeds = st.integers(0, 2**31)

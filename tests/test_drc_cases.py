@@ -1,12 +1,12 @@
 """DRC-ONS against stored runs and a dense transcription."""
 
-import jaxctrl as jc
 import numpy as np
+import oracles
+import problems
 import pytest
 from numpy.testing import assert_allclose
 
-import oracles
-import problems
+import jaxctrl as jc
 
 CASES = {case["name"]: case for case in problems.cases("drc_ons")}
 

@@ -3,14 +3,14 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
+import manual
 import numpy as np
 import optax
+import problems
 import pytest
 from numpy.testing import assert_allclose
 
-import manual
-import problems
+import jaxctrl as jc
 
 IDLE = jc.static_feedback(0.0)
 

@@ -2,14 +2,14 @@
 
 import equinox as eqx
 import jax
-import jaxctrl as jc
 import numpy as np
+import problems
 import pytest
 import scipy.signal
-from jaxctrl.evaluation._plain_loop import plain_run
 from numpy.testing import assert_allclose
 
-import problems
+import jaxctrl as jc
+from jaxctrl.evaluation._plain_loop import plain_run
 
 pytestmark = pytest.mark.usefixtures("float32")
 

@@ -1,14 +1,14 @@
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import optax
-import pytest
-from jaxctrl.core._linalg import symmetric_root
-from numpy.testing import assert_allclose
-
 import oracles
 import problems
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxctrl as jc
+from jaxctrl.core._linalg import symmetric_root
 
 STEPS = 72
 rng = np.random.default_rng(0)

@@ -1,12 +1,12 @@
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
+import oracles
+import problems
 import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose
 
-import oracles
-import problems
+import jaxctrl as jc
 
 STEPS, MEMORY, A, B = 120, 3, 0.8, 0.7
 W = np.sin(0.3 * np.arange(STEPS)) + 0.3 * np.random.default_rng(0).normal(size=STEPS)

@@ -1,11 +1,11 @@
 import jax
-import jaxctrl as jc
 import numpy as np
+import problems
 import pytest
 from numpy.testing import assert_allclose
-
-import problems
 from study import A, B, C, drive, explorer
+
+import jaxctrl as jc
 
 
 def test_limits_and_the_applied_input_give_what_simulate_gives():

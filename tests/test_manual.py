@@ -9,11 +9,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import pytest
-
 from manual import ROOT, examples
+
+import jaxctrl as jc
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
 

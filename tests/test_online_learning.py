@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import optax
+import oracles
 import pytest
 from numpy.testing import assert_allclose
 
-import oracles
+import jaxctrl as jc
 
 STEPS = 400
 rng = np.random.default_rng(0)

@@ -1,15 +1,15 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import optax
+import oracles
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-import oracles
+import jaxctrl as jc
 
 GEOMETRIES = list(oracles.NORMS)
 ROUNDS, SIZE = 150, 4

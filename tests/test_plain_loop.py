@@ -6,18 +6,18 @@ import sys
 from unittest import mock
 
 import jax
-import jaxctrl as jc
 import numpy as np
+import problems
 import pytest
+import scenarios
+from numpy.testing import assert_allclose
+from scenarios import Scenario
+
+import jaxctrl as jc
 from jaxctrl.evaluation import _loop, _plan
 from jaxctrl.evaluation._plain_loop import plain_run
 from jaxctrl.experiments import _study
 from jaxctrl.systems._conditioning import Conditioning
-from numpy.testing import assert_allclose
-
-import problems
-import scenarios
-from scenarios import Scenario
 
 
 def plain(task, controller, steps, seed):

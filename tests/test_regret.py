@@ -4,18 +4,18 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import matplotlib.pyplot as plt
 import numpy as np
+import problems
+import published
 import pytest
 import scipy.optimize
 import xarray as xr
-from jaxctrl.experiments._comparators import comparators_for
-from jaxctrl.learners import _offline
 from numpy.testing import assert_allclose
 
-import problems
-import published
+import jaxctrl as jc
+from jaxctrl.experiments._comparators import comparators_for
+from jaxctrl.learners import _offline
 
 
 def total(values):

@@ -1,13 +1,13 @@
 """Wrong models, changing disturbances and published plants, all with default settings."""
 
 import jax
-import jaxctrl as jc
 import numpy as np
-import pytest
-
 import oracles
 import problems
 import published
+import pytest
+
+import jaxctrl as jc
 
 
 def wrong_model_outcomes(count, seed):

@@ -1,13 +1,13 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
+import oracles
+import problems
 import pytest
 from numpy.testing import assert_allclose
 
-import oracles
-import problems
+import jaxctrl as jc
 
 STEPS = 300
 

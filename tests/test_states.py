@@ -7,14 +7,14 @@ import stat
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import optax
+import problems
 import pytest
-from jaxctrl.controllers._settings import TABLE, settings_of
 from numpy.testing import assert_array_equal
 
-import problems
+import jaxctrl as jc
+from jaxctrl.controllers._settings import TABLE, settings_of
 
 A, B, C = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [1.0]]), np.array([[1.0, 0.0]])
 

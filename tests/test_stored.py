@@ -6,15 +6,15 @@ import shutil
 
 import chex
 import jax
-import jaxctrl as jc
 import numpy as np
+import problems
 import pytest
+import study
 import xarray as xr
-from jaxctrl.core._files import FORMAT
 from numpy.testing import assert_allclose
 
-import problems
-import study
+import jaxctrl as jc
+from jaxctrl.core._files import FORMAT
 
 STORED = problems.HERE / "stored"
 FORMATS = range(1, FORMAT + 1)

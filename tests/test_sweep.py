@@ -8,16 +8,16 @@ import time
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import matplotlib.pyplot as plt
 import numpy as np
+import problems
 import pytest
+import study
 import xarray as xr
-from jaxctrl.experiments._batches import run_batches
 from numpy.testing import assert_allclose
 
-import problems
-import study
+import jaxctrl as jc
+from jaxctrl.experiments._batches import run_batches
 
 
 def test_a_sweep_equals_a_loop_and_traces_once_per_shape():

@@ -4,10 +4,11 @@ import tracemalloc
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxctrl as jc
 
 
 def in_a_loop(k):

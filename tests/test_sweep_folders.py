@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
 import pytest
 import xarray as xr
-from jaxctrl.experiments._resume import SAMPLE, spread_sample
 from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxctrl as jc
+from jaxctrl.experiments._resume import SAMPLE, spread_sample
 
 X = np.arange(1.0, 9.0)
 

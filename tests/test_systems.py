@@ -3,8 +3,9 @@ import json
 import control
 import jax
 import jax.numpy as jnp
-import jaxctrl as jc
 import numpy as np
+import oracles
+import published
 import pytest
 import scipy.linalg as la
 import scipy.signal
@@ -12,8 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-import oracles
-import published
+import jaxctrl as jc
 
 seeds = st.integers(0, 2**31)
 A, B, C = oracles.random_plant(np.random.default_rng(1), 4, 2, 3, 1.2)

@@ -1,14 +1,14 @@
 import jax
-import jaxctrl as jc
 import numpy as np
+import oracles
 import pandas as pd
+import problems
+import published
 import pytest
 import scipy.signal
 from numpy.testing import assert_allclose
 
-import oracles
-import problems
-import published
+import jaxctrl as jc
 
 A, B, C = oracles.random_plant(np.random.default_rng(3), 4, 2, 2, 0.9)
 

@@ -13,11 +13,11 @@ import numpy as np
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))
 
-import jaxctrl as jc  # noqa: E402
-from jaxctrl.core._files import FORMAT  # noqa: E402
-
 import problems  # noqa: E402
 import study  # noqa: E402
+
+import jaxctrl as jc  # noqa: E402
+from jaxctrl.core._files import FORMAT  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
 
