@@ -279,3 +279,33 @@ def test_parameter_free_is_an_ordinary_transformation():
     optimiser, params = jc.parameter_free("full"), jnp.zeros(3)
     step = jax.jit(lambda p, s: optimiser.update(p - 1, s, p, value=1.0), donate_argnums=(0, 1))
     assert np.isfinite(step(params, optimiser.init(params))[0]).all()
+
+
+class Weighted(jc.Cost):
+    weight: jax.Array
+    curvature = 0.2, 8.0
+
+    def penalty(self, error, u, context):
+        return self.weight * error @ error + 0.1 * u @ u
+
+
+def test_a_cost_may_hold_arrays():
+    def total(cost):
+        task = eqx.tree_at(lambda task: task.cost, problems.task(), cost)
+        controller = jc.drc_ons(task.plant, cost, nominal=IDLE, memory=2)
+        return jc.simulate(task, controller, steps=70, key=0).cost.sum()
+
+    plain = jc.ConvexCost(lambda y, u: 3 * y @ y + 0.1 * u @ u, Weighted.curvature)
+    assert_allclose(total(Weighted(jnp.asarray(3.0))), total(plain), rtol=1e-10)
+
+
+def test_an_optimiser_may_close_over_a_traced_rate():
+    task = problems.task()
+
+    def total(rate):
+        controller = jc.drc(task.plant, task.cost, optax.sgd(rate), nominal=IDLE, memory=2)
+        return jc.simulate(task, controller, steps=8, key=0).cost.sum()
+
+    assert_allclose(jax.vmap(total)(jnp.array([1e-3, 1e-4]))[1], total(1e-4), rtol=1e-10)
+    with pytest.raises(ValueError, match="closed over"):
+        jax.grad(total)(1e-4)

@@ -28,7 +28,7 @@ Results = tuple[Sequence[Any], Sequence[Any]]  # Values, and their tangents or b
 class WithDerivative(Generic[T]):
     """`jax.custom_jvp`, for derivatives of any order.
 
-    The function must not close over traced values.
+    There is no derivative with respect to a value that the function closes over.
 
     Reverse mode drops the rules inside a `scan`, so that a second derivative would be the
     implementation's, which is wrong or impossible. It cannot see into this call.
@@ -147,7 +147,26 @@ _sealed_p = _primitive("jaxctrl_sealed")
 
 
 def _sealed(function: Flat, *operands: ArrayLike) -> Sequence[Array]:
-    return _sealed_p.bind(*operands, jaxpr=jax.make_jaxpr(function)(*operands))
+    jaxpr = jax.make_jaxpr(function)(*operands)
+    if not is_traced(jaxpr.consts):
+        return _sealed_p.bind(*operands, jaxpr=jaxpr)
+    # A user's function has closed over traced values, which must become operands.
+    count = len(jaxpr.consts)
+    explicit = lambda *values: jax.core.eval_jaxpr(jaxpr.jaxpr, values[:count], *values[count:])
+    return _sealed(explicit, *map(_closed_over, jaxpr.consts), *operands)
+
+
+@jax.custom_jvp
+def _closed_over(value: Array) -> Array:
+    return value
+
+
+@_closed_over.defjvp
+def _refuse_derivative(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    raise ValueError(
+        "cannot differentiate with respect to a value that a function has closed over: pass it as "
+        "an argument, as in Optax(optax.sgd, learning_rate=rate), or hold it in a field of a Cost"
+    )
 
 
 def _open(*operands: Array, jaxpr: Jaxpr) -> Sequence[Array]:

@@ -2,6 +2,8 @@
 
 It is three steps over a leading axis of rounds: recover the natural signals, play the filter, and
 learn. `act` and `update` are the case of one round, and the blocked loop is that of many.
+
+In shapes, n counts the rounds, p = dy + du is the length of [y; u], and q that of [y; u; omega].
 """
 
 import abc
@@ -104,7 +106,7 @@ class Learned(NamedTuple):
 
 
 class Played(NamedTuple):
-    """What really happened in some rounds."""
+    """What really happened in some rounds, once the filter's output had met any limits."""
 
     v: Float[Array, "n p"]
     nominal: Float[Array, " ds"]  # The nominal controller's state after them.
@@ -156,13 +158,14 @@ class DRC(Controller[State]):
 
     @compiled_act
     def act(self, state: State, y: Values) -> tuple[Float[Array, " du"], State]:
-        state = self.resumed(state)
+        state = self.resumed(state)  # A frozen filter may be handed the learning one's state.
         state = state.with_core(state.core._replace(y=y))
         extra = self.play(state, self._this_round(state), state.core.params[None])[0]
         return self.nominal.feedback(state.core.nominal, y) + extra, state
 
     @compiled_update
-    def update(self, state: State, u_applied: Values, cost: Values) -> tuple[State, StepInfo]:
+    def update(self, state: State, u_applied: Values, cost: Any) -> tuple[State, StepInfo]:
+        assert isinstance(cost, Schedule)  # `compiled_update` has fitted it to the sizes.
         state = self.resumed(state)
         t = cost.clock(state.core.t)
         rounds = self._this_round(state)
@@ -184,7 +187,10 @@ class DRC(Controller[State]):
     def recover(
         self, state: State, times: Int[Array, " n"], observed: Float[Array, "n q"]
     ) -> Rounds:
-        """The natural signals, from the [y; u; omega] that follow if nothing more is added."""
+        """The natural signals: what the loop would have seen had nothing ever been added.
+
+        `observed` is the [y; u; omega] of these rounds if nothing more is added from now on.
+        """
 
     @abc.abstractmethod
     def play(self, state: State, rounds: Rounds, filters: Filters) -> Float[Array, "n du"]:

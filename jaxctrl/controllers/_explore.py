@@ -231,7 +231,8 @@ def drc_ons_unknown(
         domain: Any other constraint on the filter.
         basis: As for `drc`.
         bias: As for `drc`.
-        exploration_steps: By default about 288 + 4 sqrt(steps * inputs).
+        exploration_steps: By default about 288 + 4 sqrt(steps * inputs). It must be at least
+            16 (inputs + outputs), and 288 more unless `exploration_std` is given.
         exploration_std: By default it adapts, so that exploring about doubles the nominal cost.
         estimator: "arx" regresses on past outputs too, and picks the model's order and length from
             the data. "paper" regresses on `horizon` past inputs, by default of unit variance.

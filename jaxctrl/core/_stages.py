@@ -7,7 +7,6 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from .._backend import precise
@@ -108,7 +107,7 @@ class ConvexStage(Stage):
         return self.function(v - self.target)
 
     def given(self, context: Context) -> Stage:
-        return dataclasses.replace(self, function=Partial(self.function, context))
+        return dataclasses.replace(self, function=eqx.Partial(self.function, context))
 
     def curvature(self) -> tuple[Scalar, Scalar]:
         return self.alpha, self.beta

@@ -99,11 +99,17 @@ def returned(value: Values, like: Array, method: str) -> Array:
 
 
 def check_state_kept(before: PyTree, after: PyTree) -> None:
-    def forms(state: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: f"{jax.typeof(leaf).dtype}{list(jnp.shape(leaf))}", state)
+    def forms(state: PyTree) -> set[str]:
+        return {
+            f"state{jax.tree_util.keystr(path)}: {jax.typeof(leaf).dtype}{list(jnp.shape(leaf))}"
+            for path, leaf in jax.tree.leaves_with_path(state)
+        }
 
-    if jax.tree.flatten(forms(before)) != jax.tree.flatten(forms(after)):
+    lost = sorted(forms(before) - forms(after))
+    gained = sorted(forms(after) - forms(before))
+    if lost or gained or jax.tree.structure(before) != jax.tree.structure(after):
+        change = (lost, gained) if lost or gained else map(jax.tree.structure, (before, after))
         raise ValueError(
             "the controller's state must keep the structure, shapes and dtypes that init gave it, "
-            f"but a step turns {forms(before)} into {forms(after)}"
+            "but a step turns {} into {}".format(*change)
         )
