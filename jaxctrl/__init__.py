@@ -16,7 +16,7 @@ from .core._cost import Cost
 from .core._costs import Absolute, ConvexCost, Huber, Quadratic, VaryingQuadratic
 from .core._signal import Constant, Seen, Signal, Source
 from .core._sources import Adversary, Gaussian, RandomWalk, Replay, Sinusoid, SquareWave
-from .core._status import Fault, RunError, Status, StepInfo
+from .core._status import Fault, GuardStatus, Phase, RunError, Status, StepInfo
 from .domains._convex_set import Jacobian
 from .domains._domain import Domain, Projection, Unconstrained
 from .domains._metrics import Diagonal, Factored
@@ -90,6 +90,7 @@ __all__ = [
     "FilteredXLMS",
     "Gaussian",
     "GradientDescent",
+    "GuardStatus",
     "Hindsight",
     "Huber",
     "IdentifiedModel",
@@ -103,6 +104,7 @@ __all__ = [
     "OperatorNormBall",
     "Optax",
     "ParameterFree",
+    "Phase",
     "Plant",
     "Projection",
     "ProjectionReport",

@@ -101,6 +101,7 @@ def test_a_long_tracking_run_costs_what_simulate_says(float32):
     assert_allclose(found.total_cost, jc.simulate(task, controller, steps=10_000, key=0).cost.sum(), rtol=1e-3)
 
 
+@pytest.mark.lenient
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, Float
 
 from .._backend import cast, compiled, in_float64
 from ..core._arrays import Values, as_count, as_matrix, as_positive, divide, expect, known
@@ -20,9 +21,11 @@ from ..systems._identification import IdentifiedModel
 from ..systems._linear_controller import LinearController, input_response, static_feedback
 from ..systems._plant import LinearSystem
 from ..systems._response import Markov
-from ._back_off import BackOff
-from ._drc import DRC, PlainDRC, Reach, reach_of
+from ._drc import DRC, PlainDRC, Reach, largest_root, reach_of
 from ._features import Features
+from ._guard import Guard
+from ._monitor import slowness_of
+from ._units import units_of
 
 MAX_MEMORY = 1024
 MAX_HORIZON = 16384
@@ -89,6 +92,7 @@ def drc(
     basis: Values | None = None,
     bias: Values | None = None,
     back_off: bool | None = None,
+    listen: int | None = None,
 ) -> DRC[Any]:
     """Build a disturbance response controller with any learner.
 
@@ -104,8 +108,10 @@ def drc(
         basis: (features, lags) mixtures to use in place of `memory` plain lags, such as
             `spectral_basis`.
         bias: Adds a constant feature of this size, in the units of y, for offsets. True means 1.
-        back_off: Whether to pause and scale down a filter that makes things worse. By default it
-            is on, unless the filter is bounded or the learner has a pace set by hand.
+        back_off: Whether a guard limits the filter's output, and pauses it when it does harm. By
+            default one does, unless the filter is bounded or the learner has a pace set by hand.
+        listen: For how many steps the controller learns and measures, but adds nothing. By
+            default none, or 128 in `Live` if it is guarded.
 
     Returns:
         The controller.
@@ -128,17 +134,22 @@ def drc(
     domain = make_domain(radius, domain, shape)
     learner = as_learner(learner)
     horizon = None if horizon is None else as_count(horizon, "horizon", most=MAX_HORIZON)
+    listen = None if listen is None else as_count(listen, "listen", least=0)
     nominal = lqg(plant, cost) if nominal is None else nominal
     check_stabilises(plant, nominal)
 
-    survey = in_float64(_survey, plant.dtype, plant, nominal, cost, horizon)
-    setting = Setting(shape, cost.strongly_convex, survey.curvature_ratio, survey.settling)
+    survey = in_float64(_survey, plant.dtype, plant, nominal, cost, features, horizon)
+    setting = Setting(
+        shape, cost.strongly_convex, survey.curvature_ratio, survey.settling, survey.units
+    )
     learner = learner.adapted(setting)
     model = plant if survey.truncated is None else survey.truncated
     controller = PlainDRC(model, nominal, features, domain, learner, survey.reach)
     if back_off is None:
         back_off = learner.self_tuning and not domain.bounded
-    return cast(BackOff(controller) if back_off else controller, plant.dtype)
+    if back_off or listen:
+        controller = Guard(controller, survey.slowness if back_off else None, listen)
+    return cast(controller, plant.dtype)
 
 
 def gpc(
@@ -207,14 +218,24 @@ class _Survey(NamedTuple):
     reach: Reach
     curvature_ratio: Scalar
     settling: Scalar
+    units: Float[Array, "du channels"]
+    slowness: Scalar
 
 
 @compiled
 def _survey(
-    plant: LinearSystem, nominal: LinearController, cost: Cost, horizon: int | None
+    plant: LinearSystem,
+    nominal: LinearController,
+    cost: Cost,
+    features: Features,
+    horizon: int | None,
 ) -> _Survey:
     exact = input_response(plant, nominal)
     truncated = None if horizon is None else Markov(exact.markov(horizon))
     schedule = cost.schedule(plant.dy, plant.du, plant.dtype)
     reach = reach_of(exact if truncated is None else truncated, schedule)
-    return _Survey(truncated, reach, curvature_ratio(cost, plant.dy, plant.du), exact.settling())
+    ratio = curvature_ratio(cost, plant.dy, plant.du)
+    root = largest_root(schedule)
+    settling = exact.settling()
+    slowness = slowness_of(exact.lag(root))
+    return _Survey(truncated, reach, ratio, settling, units_of(exact, root, features), slowness)

@@ -108,6 +108,8 @@ class Learned(NamedTuple):
 class Played(NamedTuple):
     """What really happened in some rounds, once the filter's output had met any limits."""
 
+    filters: Filters
+    extra: Float[Array, "n du"]  # u less the nominal controller's.
     v: Float[Array, "n p"]
     nominal: Float[Array, " ds"]  # The nominal controller's state after them.
     response: Float[Array, " states"]  # The same for the model.
@@ -260,7 +262,7 @@ class PlainDRC(DRC[DRCState]):
         draws = learner is not None and learner.is_random
         return DRCState(
             params=params,
-            learner=None if learner is None else as_state(learner.init(params), dtype),
+            learner=self.fresh_learner(params),
             t=jnp.int32(0),
             nominal=self.nominal.init().s,
             response=self.response.zero_state(),
@@ -320,6 +322,8 @@ class PlainDRC(DRC[DRCState]):
         """One round in which the plant received u."""
         extra = u - self.nominal.feedback(state.nominal, state.y)
         return Played(
+            filters=state.params[None],
+            extra=extra[None],
             v=jnp.concatenate([state.y, u])[None],
             nominal=self.nominal.advance(state.nominal, state.y, extra),
             response=self.response.push(state.response, extra),
@@ -348,6 +352,10 @@ class PlainDRC(DRC[DRCState]):
         """The comparator class, on the true plant."""
         return dataclasses.replace(self, model=plant, learner=None, initial=None)
 
+    def fresh_learner(self, params: Filter) -> PyTree:
+        """The learner's state before any round, starting from this filter."""
+        return None if self.learner is None else as_state(self.learner.init(params), params.dtype)
+
     def initial_regressors(self) -> Regressors:
         dy, du, dtype = self.signature
         channels = self.shape[2]
@@ -359,7 +367,11 @@ class PlainDRC(DRC[DRCState]):
 
 
 def reach_of(response: Response, cost: Schedule) -> Reach:
-    roots = cost.stages.root
-    # For a varying cost, the round with the largest weights.
-    root = dense(roots[jnp.argmax(jnp.sum(roots.reshape(len(roots), -1) ** 2, 1))])
+    root = largest_root(cost)
     return Reach(*lax.map(response.energy, jnp.stack([root, identity_like(root)])))
+
+
+def largest_root(cost: Schedule) -> Float[Array, "p p"]:
+    """The root of the cost's curvature, in the round with the largest weights."""
+    roots = cost.stages.root
+    return dense(roots[jnp.argmax(jnp.sum(roots.reshape(len(roots), -1) ** 2, 1))])

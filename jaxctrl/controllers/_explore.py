@@ -16,7 +16,7 @@ from ..core._context import Context
 from ..core._controller import Controller, Signature, compiled_act, compiled_update
 from ..core._cost import Cost, Schedule, check_cost, check_sizes
 from ..core._linalg import Scalar
-from ..core._status import Fault, StepInfo, fault_if
+from ..core._status import Fault, GuardStatus, StepInfo, fault_if
 from ..domains._domain import Domain
 from ..domains._operator_norm import OperatorNormBall
 from ..learners._learner import Setting
@@ -25,13 +25,13 @@ from ..learners._semi_ons import SemiONS
 from ..systems._estimation import fit_loop, fit_taps
 from ..systems._linear_controller import LinearController
 from ..systems._response import Markov
-from ._back_off import BackOff
 from ._builders import AnyLearner, curvature_ratio, make_domain, make_features
 from ._drc import DRC, Filter, PlainDRC, Reach, reach_of
+from ._guard import Guard
 from ._probe import RAMP_STEPS, Probe
 
 # A radius of 1 / error guarantees stability, but on slow plants it gives up most of the saving.
-# Backing off covers the rest of the way.
+# The guard covers the rest of the way.
 _LEEWAY = 100.0
 _SETTLING = 16.0  # What the learner is told of a loop that has not been seen yet.
 _ORDER = 12
@@ -128,8 +128,7 @@ class Explorer(Controller[ExplorerState]):
         core = state.inner.core
         played = self.inner.core.played(core, u)
         omega = self.nominal.omega(core.nominal, core.y)
-        extra = u - self.nominal.feedback(core.nominal, core.y)
-        probe = state.probe.noting(jnp.concatenate([played.v[0], omega, extra]))
+        probe = state.probe.noting(jnp.concatenate([played.v[0], omega, played.extra[0]]))
         if self.exploration_std is None:
             probe = probe.resized(cost.at(cost.clock(core.t)), played.v[0])
         # The probe stays in the history of extra inputs; the features start afresh with the model.
@@ -192,6 +191,9 @@ class Explorer(Controller[ExplorerState]):
 
     def linear_state(self, state: ExplorerState) -> Float[Array, " ds"]:
         return self.inner.linear_state(state.inner)
+
+    def guard_status(self, state: ExplorerState) -> GuardStatus | None:
+        return self.inner.guard_status(state.inner)
 
     def comparator_class(self) -> PlainDRC:
         return self.inner.comparator_class()
@@ -271,7 +273,9 @@ def drc_ons_unknown(
     shape = features.memory, du, features.channels(dy)
     domain = make_domain(radius, domain, shape)
     ratio = in_float64(curvature_ratio, dtype, cost, dy, du)
-    setting = Setting(shape, cost.strongly_convex, ratio, as_array(_SETTLING, "settling"))
+    units = as_array(np.ones(shape[1:]), "units")
+    settling = as_array(_SETTLING, "settling")
+    setting = Setting(shape, cost.strongly_convex, ratio, settling, units)
     learner = as_learner(learner).adapted(setting)
 
     if horizon is None:
@@ -291,7 +295,9 @@ def drc_ons_unknown(
     inner = PlainDRC(blank, nominal, features, domain, learner, Reach(ones, ones))
     if back_off is None:
         back_off = not domain.bounded and not paper
-    return cast(Explorer(BackOff(inner) if back_off else inner, std, exploring, order), dtype)
+    if back_off:  # It has watched the loop while exploring, so `Live` need not make it listen.
+        inner = Guard(inner, slowness=as_array(1.0, "slowness"), listen=0)
+    return cast(Explorer(inner, std, exploring, order), dtype)
 
 
 def _exploration_steps(

@@ -25,8 +25,8 @@ from ..core._arrays import as_host
 from ..domains._domain import Unconstrained
 from ..learners._geometry import QuadraticNorms
 from ..learners._optax import Optax
-from ._back_off import BackOff
 from ._drc import PlainDRC
+from ._guard import Guard
 
 Settings = dict[str, np.ndarray]
 Getter = str | Callable[[Any], object]  # A path of attributes, or a function of the object.
@@ -107,7 +107,8 @@ TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
             "reach": "reach.weighted",
         },
     ),
-    "BackOff": ("", {"": "inner", "back_off": lambda _: True}),
+    # `listen` only begins a run, so a state does not depend on it.
+    "Guard": ("", {"": "inner", "back_off": lambda guard: guard.slowness is not None or None}),
     "Explorer": (
         "drc_ons_unknown",
         {
@@ -120,7 +121,7 @@ TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
             "bias": "inner.core.features.bias",
             "learner": "inner.core.learner",
             _PROBE: lambda explorer: _behaviour(explorer.inner.core),
-            "back_off": lambda explorer: isinstance(explorer.inner, BackOff) or None,
+            "back_off": lambda explorer: isinstance(explorer.inner, Guard) or None,
             "estimator": lambda explorer: "arx" if explorer.order else "paper",
             "exploration_steps": "exploration_steps",
             "exploration_std": "exploration_std",

@@ -1,18 +1,22 @@
 """The names under which a state's leaves are stored, and the migration of each older format."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from ..core._files import FORMAT
+from ..core._status import Phase
+from ._monitor import Monitor
+from ._tolerances import WINDOW
 
 # The library's class: {field: its name in users' files}. "" adds no name of its own. Any other
 # field is stored under its own name, so when one is renamed or moved it needs a row here.
 STORED_AS = {
     "DRCState": {"response": "own"},
-    "BackOffState": {"inner": ""},
+    "GuardState": {"inner": ""},
     "Ridge": {"diagonal": "held", "period": "page"},
     "NewtonState": {"V": "0", "multiplier": "1"},
     "SumState": {"G": "0", "rounds": "1", "metric": "2"},
@@ -20,8 +24,10 @@ STORED_AS = {
     "Reach": {"weighted": "reach", "unweighted": "unweighted_reach"},
 }
 
+_ROOMY = 1024  # A cap of this many times 32 steps' cost leaves a working filter alone.
+
 Stored = dict[str, np.ndarray]
-Wanted = Mapping[str, object]  # An example of each leaf that the reader expects.
+Wanted = Mapping[str, Any]  # An example of each leaf that the reader expects.
 
 
 def named_leaves(state: PyTree) -> dict[str, object]:
@@ -57,7 +63,30 @@ def _from_format_1(arrays: Stored, wanted: Wanted) -> Stored:
         if name.endswith(".unweighted_reach"):
             reach = name.removesuffix("unweighted_reach") + "reach"
             added |= {name: arrays[reach]} if reach in arrays else {}
+    for owner in {name.partition(".watch.")[0] for name in arrays if ".watch." in name}:
+        if f"{owner}.monitor.phase" in wanted:
+            arrays = _watch_as_monitor(arrays, owner)
     return added | arrays
+
+
+def _watch_as_monitor(arrays: Stored, owner: str) -> Stored:
+    """Format 1 backed off by other measures. The guard keeps its verdicts, and finds a level."""
+    prefix = f"{owner}.watch."
+    watch = {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+    gain = watch["gain"]
+    strikes = np.floor(watch["strikes"]).astype(np.int32)
+    fresh = Monitor.initial(0, gain.dtype)
+    monitor = jax.tree.map(lambda leaf: np.full(gain.shape, leaf), fresh)._replace(
+        phase=np.where(gain == 0, Phase.PAUSED, Phase.ACTIVE).astype(np.int32),
+        gain=gain,
+        cap=(_ROOMY * gain**2 * np.maximum(watch["ceiling"], watch["felt"])).astype(gain.dtype),
+        alarms=watch["alarms"],
+        strikes=strikes,
+        outstanding=strikes,
+        span=np.full(gain.shape, WINDOW, np.int32),
+    )
+    kept = {name: array for name, array in arrays.items() if not name.startswith(prefix)}
+    return kept | {f"{owner}.monitor{name}": leaf for name, leaf in named_leaves(monitor).items()}
 
 
 _MIGRATIONS = {1: _from_format_1}  # From each format to the next.

@@ -23,7 +23,7 @@ from .._backend import (
 from ._arrays import Values, as_sample, as_vector
 from ._context import Context
 from ._cost import Cost, Schedule, check_cost
-from ._status import StepInfo
+from ._status import GuardStatus, StepInfo
 
 State = TypeVar("State")
 Method = TypeVar("Method")
@@ -166,6 +166,17 @@ class Controller(eqx.Module, Generic[State]):
             The vector s of its linear part.
         """
         raise NotImplementedError
+
+    def guard_status(self, state: State) -> GuardStatus | None:
+        """Report on the guard. A wrapper returns that of the controller inside it.
+
+        Args:
+            state: This controller's state.
+
+        Returns:
+            What its guard is doing, if it has one.
+        """
+        return None
 
     def comparator_class(self) -> "Controller[Any] | None":
         """Say what regret is against. A wrapper returns that of the controller inside it.

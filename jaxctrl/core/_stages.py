@@ -42,6 +42,10 @@ class Stage(eqx.Module):
     @abc.abstractmethod
     def __call__(self, v: Stacked) -> Scalar: ...
 
+    def size(self, v: Stacked) -> Scalar:
+        """The quadratic whose Hessian is W: a quadratic stage's value, and a yardstick for any."""
+        return jnp.sum(weigh(self.root, v - self.target) ** 2) / 2
+
     def given(self, context: Context) -> "Stage":
         """The stage of one step, from one that a cost holds for all."""
         return self

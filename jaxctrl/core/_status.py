@@ -1,11 +1,12 @@
-"""Faults inside compiled code: recorded as they happen and raised once, afterwards."""
+"""What compiled code reports. Faults are recorded as they happen and raised once, afterwards."""
 
 import enum
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import is_traced
 
@@ -153,3 +154,46 @@ def as_info(info: object) -> StepInfo:
     if not isinstance(info, StepInfo):
         return StepInfo.quiet()
     return StepInfo(jnp.asarray(info.fault, jnp.int32), jnp.asarray(info.projected, bool))
+
+
+class Phase(enum.IntEnum):
+    """What a guard is doing.
+
+    Attributes:
+        LISTENING: It learns and measures, but adds nothing yet.
+        ENGAGING: It fades the filter in.
+        ACTIVE: It plays the filter, within the cap.
+        PAUSED: After an alarm, the nominal controller acts alone.
+    """
+
+    LISTENING = 0
+    ENGAGING = 1
+    ACTIVE = 2
+    PAUSED = 3
+
+
+class GuardStatus(NamedTuple):
+    """A guard after a step. Sizes are in the units of a quadratic cost.
+
+    Attributes:
+        phase: A `Phase` code.
+        gain: What that step's output of the filter was multiplied by, from 0 to 1.
+        level: The nominal controller's largest step cost, as far as the guard trusts it.
+        cap: The largest size that the extra input may have.
+        alarms: How many pauses there have been.
+        strikes: How many of them found the filter at fault, less those forgiven.
+    """
+
+    phase: Int[Array, "*steps"]
+    gain: Float[Array, "*steps"]
+    level: Float[Array, "*steps"]
+    cap: Float[Array, "*steps"]
+    alarms: Int[Array, "*steps"]
+    strikes: Int[Array, "*steps"]
+
+
+def unguarded(dtype: DTypeLike, *shape: int) -> GuardStatus:
+    """What stands for the status of a controller with no guard."""
+    none = jnp.zeros(shape, jnp.int32)
+    one = jnp.ones(shape, dtype)
+    return GuardStatus(none + Phase.ACTIVE.value, one, 0 * one, jnp.inf * one, none, none)

@@ -1,7 +1,8 @@
 """A block of closed-loop steps at once, for the controllers that allow it.
 
 With an exact model the natural signals do not depend on the filter. So a block of them comes
-first, then all its updates, and then the effect of the extra inputs.
+first, then all its updates, and then the effect of the extra inputs. Only that last part goes step
+by step, where a guard has to act.
 """
 
 from collections.abc import Callable
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, PyTree
 
-from .._backend import BLOCK
-from ..controllers._drc import DRC, Played
+from .._backend import BLOCK, if_any_lane, stack_of_one
+from ..controllers._drc import DRC, Filters, Learned, Played, Rounds
 from ..core._controller import Controller
 from ..core._cost import Schedule
-from ..core._status import StepInfo
+from ..core._stages import Stage
+from ..core._status import GuardStatus, StepInfo
 from ..systems._linear_controller import (
     LinearController,
     LinearState,
@@ -23,7 +26,7 @@ from ..systems._linear_controller import (
     input_response,
 )
 from ..systems._plant import LinearSystem
-from ..systems._response import Lifted
+from ..systems._response import Lifted, Response, StateSpace
 from ._plain_loop import Loop
 from ._records import Steps
 
@@ -35,6 +38,7 @@ class Block(NamedTuple):
     v: Float[Array, "n p"]
     extra: Float[Array, "n du"]  # u less the linear part's.
     info: StepInfo
+    guard: GuardStatus | None  # After each step, if it is asked for.
     exact: Bool[Array, ""]
 
 
@@ -52,7 +56,9 @@ def model_for_blocks(plant: LinearSystem, controller: Controller[Any]) -> Linear
     return None
 
 
-def block_taker(plant: LinearSystem, controller: Controller[Any], cost: Schedule) -> TakeBlock:
+def block_taker(
+    plant: LinearSystem, controller: Controller[Any], cost: Schedule, reports_guard: bool
+) -> TakeBlock:
     """For a controller that has a `model_for_blocks`.
 
     The products' matrices are made here, once.
@@ -60,7 +66,7 @@ def block_taker(plant: LinearSystem, controller: Controller[Any], cost: Schedule
     if isinstance(controller, LinearController):
         return _linear_blocks(plant, controller)
     assert isinstance(controller, DRC)
-    return _drc_blocks(plant, controller, cost)
+    return _drc_blocks(plant, controller, cost, reports_guard)
 
 
 def _linear_blocks(plant: LinearSystem, controller: LinearController) -> TakeBlock:
@@ -72,7 +78,7 @@ def _linear_blocks(plant: LinearSystem, controller: LinearController) -> TakeBlo
         x, s = jnp.split(joint, [plant.dx])
         after = Loop(x, LinearState(s, v[-1, : plant.dy]), v[-1])
         extra = jnp.zeros((len(v), plant.du), v.dtype)
-        return Block(after, v, extra, StepInfo.quiet(len(v)), jnp.bool_(True))
+        return Block(after, v, extra, StepInfo.quiet(len(v)), None, jnp.bool_(True))
 
     return take
 
@@ -84,27 +90,79 @@ def lifted_responses(plant: LinearSystem, nominal: LinearController) -> tuple[Li
     return Lifted.in_pieces(disturbed, len(disturbed.C)), driven
 
 
-def _drc_blocks(plant: LinearSystem, controller: DRC[Any], cost: Schedule) -> TakeBlock:
+class _Playing(NamedTuple):
+    """The filters' part in a block."""
+
+    state: PyTree
+    extra: Float[Array, "n du"]
+    v: Float[Array, "n p"]
+    guard: GuardStatus | None
+
+
+def _drc_blocks(
+    plant: LinearSystem, controller: DRC[Any], cost: Schedule, reports_guard: bool
+) -> TakeBlock:
     disturbed, driven = lifted_responses(plant, controller.nominal)
     controller = eqx.tree_at(lambda drc: drc.core.model, controller, driven)
 
     def take(loop: Loop, steps: Steps) -> Block:
-        state = loop.controller
+        before = loop.controller.core
         costs = cost.over(steps.times)
-        joint = jnp.concatenate([loop.x, state.core.nominal])
+        joint = jnp.concatenate([loop.x, before.nominal])
         joint, observed = disturbed.run(joint, jnp.concatenate([steps.w, steps.e], 1))
 
-        rounds = controller.recover(state, steps.times, observed)
-        learned = controller.learn(state, rounds, costs)
-        extra = controller.play(state, rounds, learned.filters)
+        rounds = controller.recover(loop.controller, steps.times, observed)
+        learned = controller.learn(loop.controller, rounds, costs)
+        playing = _play(controller, learned, rounds, costs, reports_guard)
 
-        response, effect = driven.run(state.core.response, extra)
-        # The earlier extra inputs' share of `response` is in `joint` already.
-        joint = (joint - driven.power @ state.core.response) + response
+        # The earlier extra inputs' share of the response is in `joint` already.
+        core = playing.state.core
+        joint = (joint - driven.power @ before.response) + core.response
         x, nominal = jnp.split(joint, [plant.dx])
-        played = Played(rounds.natural + effect, nominal, response)
-        state, exact = controller.record(learned.state, rounds, costs, played)
-        after = Loop(x, state, played.v[-1])
-        return Block(after, played.v, extra, learned.info, exact & learned.exact)
+        after = Loop(x, playing.state.with_core(core._replace(nominal=nominal)), playing.v[-1])
+        return Block(after, playing.v, playing.extra, learned.info, playing.guard, learned.exact)
 
     return take
+
+
+def _play(
+    controller: DRC[Any], learned: Learned, rounds: Rounds, costs: Stage, reports_guard: bool
+) -> _Playing:
+    """Play the filters and record the result, apart from the nominal controller's state."""
+    lifted = controller.core.response
+    assert isinstance(lifted, Lifted)
+    stepped = StateSpace(lifted.A, lifted.B, lifted.C, lifted.D).part(
+        slice(rounds.natural.shape[1])
+    )
+    # What playing leaves alone stays out of the branches, which would copy it.
+    core = learned.state.core
+    start = learned.state.with_core(core._replace(learner=None, regressors=None))
+
+    def together(
+        response: Response, state: PyTree, rounds: Rounds, costs: Stage, filters: Filters
+    ) -> tuple[_Playing, Bool[Array, ""]]:
+        extra = controller.play(state, rounds, filters)
+        moved, effect = response.run(state.core.response, extra)
+        played = Played(filters, extra, rounds.natural + effect, core.nominal, moved)
+        state, exact = controller.record(state, rounds, costs, played)
+        return _Playing(state, extra, played.v, None), exact
+
+    def step(state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        each, cost, filter = stack_of_one(inputs)
+        playing, _ = together(stepped, state, each._replace(history=rounds.history), cost, filter)
+        guard = controller.guard_status(playing.state) if reports_guard else None
+        return playing.state, (playing.extra[0], playing.v[0], guard)
+
+    def one_by_one() -> _Playing:
+        inputs = rounds._replace(history=None), costs, learned.filters
+        state, outputs = lax.scan(step, start, inputs)
+        return _Playing(state, *outputs)
+
+    if reports_guard:
+        playing = one_by_one()
+    else:
+        playing, exact = together(lifted, start, rounds, costs, learned.filters)
+        if controller.guard_status(start) is not None:
+            playing = if_any_lane(~exact, one_by_one, playing)
+    whole = playing.state.core._replace(learner=core.learner, regressors=core.regressors)
+    return playing._replace(state=playing.state.with_core(whole))

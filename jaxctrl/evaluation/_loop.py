@@ -29,7 +29,7 @@ from .._backend import (
 from ..core._controller import Controller
 from ..core._linalg import Scalar
 from ..core._signal import DRAW_LENGTH
-from ..core._status import Fault, Status, StepInfo, fault_if
+from ..core._status import Fault, GuardStatus, Status, StepInfo, fault_if
 from ..systems._plant import is_linear
 from ..systems._rounding import unrounded
 from ._audit import TOLERANCE, Audit
@@ -42,6 +42,7 @@ from ._task import Task
 from ._thinning import Entries, Thinning
 
 SIGNALS = ("cost", "y", "u", "w", "e", "projected")
+SAVABLE = (*SIGNALS, *GuardStatus._fields)
 SUMMED = ("cost", "projected")
 
 _CHUNK = 512  # The most steps in a chunk.
@@ -145,7 +146,8 @@ def entry_type(task: Task, name: str) -> tuple[tuple[int, ...], np.dtype]:
     """The shape and dtype of one step of a signal."""
     plant = task.plant
     shapes = dict(y=(plant.dy,), u=(plant.du,), w=(plant.dx,), e=(plant.dy,))
-    return shapes.get(name, ()), np.dtype(np.int32) if name == "projected" else plant.dtype
+    whole = name in ("projected", "phase", "alarms", "strikes")
+    return shapes.get(name, ()), np.dtype(np.int32) if whole else plant.dtype
 
 
 def in_blocks(values: Array) -> Array:
@@ -168,9 +170,10 @@ class _Run:
         self.aligned = plan.aligned
         self.cost = task.schedule()
         self.review = Review(task, controller, self.cost, plan.route, stop)
+        self.reports_guard = not set(plan.save).isdisjoint(GuardStatus._fields)
         self.take_block = None
         if plan.route.blocked is not False:
-            self.take_block = block_taker(task.plant, controller, self.cost)
+            self.take_block = block_taker(task.plant, controller, self.cost, self.reports_guard)
 
     def chunk(
         self, state: LoopState, begin: Int[Array, ""], end: Int[Array, ""], length: int
@@ -215,7 +218,7 @@ class _Run:
         # Within a block, an overflow would spread to earlier steps and hide when it happened.
         counts = block.exact & allowed & jnp.isfinite(block.v).all() & self.within_limits(block)
         extra = None if self.route.audited is False else block.extra
-        at_once = Outcome(block.v, block.info, None, extra)
+        at_once = Outcome(block.v, block.info, None, extra, block.guard)
 
         needs_steps = any_lane(~steps.active.all() | (alive & ~counts))
         past_the_end = ~any_lane(steps.active.any())
@@ -233,15 +236,16 @@ class _Run:
     def step_if_active(self, loop: Loop, inputs: Steps) -> tuple[Loop, Outcome]:
         t, w, e, active = inputs
 
-        def outcome(record: Record) -> Outcome:
+        def outcome(after: Loop, record: Record) -> Outcome:
             met = (record.w, record.e) if self.task.is_adaptive else None
-            return Outcome(record.v, record.info, met, self.review.extra(loop, record.v))
+            guard = self.controller.guard_status(after.controller) if self.reports_guard else None
+            return Outcome(record.v, record.info, met, self.review.extra(loop, record.v), guard)
 
         def taken() -> tuple[Loop, Outcome]:
             after, record = step(self.task, self.controller, self.cost, loop, t, w, e)
-            return after, outcome(record)
+            return after, outcome(after, record)
 
         def skipped() -> tuple[Loop, Outcome]:
-            return loop, outcome(Record(jnp.zeros_like(loop.v), w, e, StepInfo.quiet()))
+            return loop, outcome(loop, Record(jnp.zeros_like(loop.v), w, e, StepInfo.quiet()))
 
         return lax.cond(active, taken, skipped)

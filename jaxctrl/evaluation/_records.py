@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..core._status import Status, StepInfo
+from ..core._status import GuardStatus, Status, StepInfo
 from ._audit import Audit
 from ._task import Levels
 
@@ -42,3 +42,4 @@ class Outcome(NamedTuple):
     info: StepInfo
     met: tuple[Array, Array] | None  # w and e, where an adversary adds to those drawn.
     extra: Float[Array, "n du"] | None  # u less the linear part's, for the audit.
+    guard: GuardStatus | None

@@ -11,7 +11,7 @@ from ..core._controller import Controller
 from ..core._cost import Schedule
 from ..core._linalg import Scalar
 from ..core._stages import Stage, weigh
-from ..core._status import Fault, fault_if
+from ..core._status import Fault, fault_if, unguarded
 from ..systems._conditioning import NOTICEABLE
 from ..systems._plant import LinearSystem, is_linear
 from ._audit import Audit, Stretch, audited, exposure
@@ -103,9 +103,9 @@ class Review:
         signals = dict(
             cost=jnp.where(active, cost, 0), y=y, u=u, w=steps.w, e=steps.e, projected=projected
         )
-        return before._replace(
-            **loop._asdict(), scale=scale, spent=spent, status=status, audit=audit
-        ), signals
+        guard = unguarded(cost.dtype, len(times)) if outcome.guard is None else outcome.guard
+        reviewed = dict(scale=scale, spent=spent, status=status, audit=audit)
+        return before._replace(**loop._asdict(), **reviewed), signals | guard._asdict()
 
     def scale(self, before: LoopState, steps: Steps, stages: Stage) -> Float[Array, ""]:
         on_state = jnp.maximum(abs(steps.w).max(), abs(self.task.plant.x0).max())

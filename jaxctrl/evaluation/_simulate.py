@@ -16,7 +16,7 @@ from ..core._controller import Controller, as_controller
 from ..core._signal import DRAW_LENGTH
 from ..core._status import Status
 from ._clairvoyant import foreseeing
-from ._loop import SIGNALS, advance, entry_type, initial_state
+from ._loop import SAVABLE, SIGNALS, advance, entry_type, initial_state
 from ._plan import Plan, route_of
 from ._records import LoopState, Signals
 from ._task import Task
@@ -39,6 +39,12 @@ class Rollout(eqx.Module):
         w: The process disturbance.
         e: The sensor disturbance.
         projected: Whether the constraint on the filter was active.
+        phase: The guard's `Phase` after each step.
+        gain: What the guard multiplied the filter's output by.
+        level: As in `GuardStatus`.
+        cap: As in `GuardStatus`.
+        alarms: As in `GuardStatus`.
+        strikes: As in `GuardStatus`.
         every: Steps per entry.
         resumed: Whether the run continued another.
     """
@@ -50,6 +56,12 @@ class Rollout(eqx.Module):
     w: Float[Array, "steps dx"] | None = None
     e: Float[Array, "steps dy"] | None = None
     projected: Int[Array, " steps"] | None = None
+    phase: Int[Array, " steps"] | None = None
+    gain: Float[Array, " steps"] | None = None
+    level: Float[Array, " steps"] | None = None
+    cap: Float[Array, " steps"] | None = None
+    alarms: Int[Array, " steps"] | None = None
+    strikes: Int[Array, " steps"] | None = None
     every: int = eqx.field(static=True, default=1)
     resumed: bool = eqx.field(static=True, default=False)
 
@@ -84,7 +96,7 @@ def simulate(
         key: A random key or an integer seed; needed if a disturbance is random.
         start: An earlier run's `final`, to continue from. The controller may have other settings,
             or be `frozen`.
-        save: The signals to keep besides the cost.
+        save: The signals to keep besides the cost. Any field of `GuardStatus` may be named too.
         every: Keep one entry per this many steps.
         throw: Raise `RunError` on a fault. If False, or under a transformation, the fault is in
             `status` and the cost is NaN from its step on.
@@ -126,11 +138,11 @@ def check_run(task: Task, controller: Controller[Any], steps: int) -> None:
 
 def as_saved(save: Sequence[str]) -> tuple[str, ...]:
     names = {save} if isinstance(save, str) else set(save)
-    if not names <= set(SIGNALS):
+    if not names <= set(SAVABLE):
         raise ValueError(
-            f"save must name signals from {SIGNALS}, but has {sorted(names - set(SIGNALS))}"
+            f"save must name signals from {SAVABLE}, but has {sorted(names - set(SAVABLE))}"
         )
-    return tuple(name for name in SIGNALS if name == "cost" or name in names)
+    return tuple(name for name in SAVABLE if name == "cost" or name in names)
 
 
 def saved_width(task: Task, save: Sequence[str]) -> int:

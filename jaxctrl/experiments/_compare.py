@@ -12,7 +12,7 @@ import xarray as xr
 
 from ..core._arrays import Values, as_count, as_host
 from ..core._controller import Controller, as_controller
-from ..core._status import Fault
+from ..core._status import Fault, GuardStatus
 from ..evaluation._plain_loop import plain_run
 from ..evaluation._simulate import as_saved, check_run, check_saved_size, saved_width
 from ..evaluation._task import Task
@@ -56,7 +56,8 @@ def compare(
             default, of the rivals' classes, the one whose best filters cost least in the mean.
         every: Steps per point of the curves; by default a power of two that gives at most 1024
             points.
-        save: More curves to keep, from "y", "u", "w", "e" and "projected".
+        save: More curves to keep, from "y", "u", "w", "e", "projected" and the fields of
+            `GuardStatus`.
         batch_size: Seeds per compiled call; by default what fits.
         progress: Whether to show a progress bar; by default in a terminal or notebook.
 
@@ -238,6 +239,7 @@ def _dataset(
         variables |= {UNCERTAIN: (lanes, ~trusted), "gap": (lanes, unskippable(runs["gap"]))}
     if "projected" in runs:
         variables["projected"] = curve, runs["projected"] / lengths
+    variables |= {name: (curve, runs[name]) for name in GuardStatus._fields if name in runs}
     variables |= {
         name: ((*curve, channel), runs[name]) for name, channel in _CHANNELS.items() if name in runs
     }

@@ -59,12 +59,15 @@ class Setting(NamedTuple):
         strongly_convex: Whether the cost is.
         curvature_ratio: The least eigenvalue of the cost's Hessian over the largest.
         settling: The loop's time constant: about how many rounds a change takes to show.
+        units: For each entry of one tap, its relative effect on the cost. They differ from 1 only
+            where the cost and the model show signals in very different units.
     """
 
     shape: tuple[int, ...]
     strongly_convex: bool
     curvature_ratio: Scalar
     settling: Scalar
+    units: Float[Array, "du channels"]
 
 
 class Updates(NamedTuple):

@@ -67,6 +67,7 @@ class Regularizer(eqx.Module):
     value: Scalar | None
     caution: Scalar
     forgetting: Scalar | None
+    units: Groups | None = None  # The square of each group's unit, where they are known to differ.
 
     def init(self, size: int, groups: int, dtype: DTypeLike) -> tuple[Factor, Ridge]:
         one = jnp.ones((), dtype)
@@ -120,21 +121,24 @@ class Regularizer(eqx.Module):
         self, V: Factor, ridge: Ridge, energy: Array, spread: Scalar, refined: float
     ) -> Prepared:
         peaks = self._peaks(ridge, energy)
-        totals = _audible(peaks.sum(-1))
+        units = jnp.ones_like(ridge.peak) if self.units is None else self.units
+        totals = _audible(jnp.sum(peaks / units[None], -1))
         total = totals[0]
         events, period = self._events(ridge, energy[0], silent=total == 0)
 
-        shares = jnp.maximum(divide(peaks[0], total), LEAST_SHARE)
+        shares = jnp.maximum(divide(peaks[0], total), LEAST_SHARE * units)
         level = SETTLED
         if self.forgetting is None:
             level = jnp.where(events.settle, SETTLED, refined).astype(V.dtype)
         # A Hessian up to `spread` times the metric's would overshoot without the second term.
-        diagonal = jnp.where(events.restart, self.caution, level * shares) + spread - 1
+        diagonal = (
+            jnp.where(events.restart, self.caution * units, level * shares) + (spread - 1) * units
+        )
         V = rarely(events.any, functools.partial(_changed, V, ridge, events, diagonal, total), V)
 
         # While warming up, the unit follows the peak in every round, and nothing is forgotten.
         warming = period < SETTLING_PERIOD
-        units = jnp.where(warming, totals, jnp.where(events.any, total, ridge.unit))
+        scales = jnp.where(warming, totals, jnp.where(events.any, total, ridge.unit))
         decay = jnp.where(events.any, 1, ridge.decay)
         decays = jnp.where(warming, 1, decay * self._fading(len(energy)))
         ceiling = jnp.where(events.any, JUMP * shares * total, ridge.ceiling)
@@ -144,13 +148,13 @@ class Regularizer(eqx.Module):
         falls_silent = (period > 0) & (totals[-1] == 0)
         after = ridge._replace(
             diagonal=jnp.where(events.any, diagonal, ridge.diagonal),
-            unit=units[-1],
+            unit=scales[-1],
             decay=decays[-1],
             peak=peaks[-1],
             ceiling=ceiling,
             period=period,
         )
-        return Prepared(V, after, units * decays, jumps_later | falls_silent)
+        return Prepared(V, after, scales * decays, jumps_later | falls_silent)
 
     def _events(self, ridge: Ridge, energy: Groups, silent: Flag) -> tuple[_Events, Array]:
         """What happens before this round, and the period that it is in."""

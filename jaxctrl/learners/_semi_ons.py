@@ -1,5 +1,6 @@
 """Semi-ONS (Simchowitz 2020, Algorithm 1), with a square root of the inverse metric."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -90,7 +91,9 @@ class SemiONS(Learner[SemiONSState]):
         # Where effects take long to show, early rounds mislead, so start slower.
         caution = self.regularizer.caution
         slowness = jnp.clip(cast(setting.settling, caution.dtype) / 8, 0.5, 2.5)
-        return eqx.tree_at(lambda own: own.regularizer.caution, self, caution * slowness)
+        units = cast(setting.units, caution.dtype).ravel() ** 2
+        regularizer = dataclasses.replace(self.regularizer, caution=caution * slowness, units=units)
+        return eqx.tree_at(lambda own: own.regularizer, self, regularizer)
 
     def init(self, params: Params) -> SemiONSState:
         check_dense(params.size, "Semi-ONS", "lower memory, or use a first-order learner")

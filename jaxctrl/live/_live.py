@@ -11,18 +11,21 @@ from jaxtyping import Float, PyTree
 
 from .._backend import cast
 from ..controllers._drc import DRC
+from ..controllers._guard import listening
 from ..controllers._settings import Settings, settings_of
 from ..controllers._states import read_state, write_state
-from ..core._arrays import KeyLike, Values, as_key, as_limits, as_numpy, as_vector
+from ..core._arrays import KeyLike, Values, as_count, as_key, as_limits, as_numpy, as_vector
 from ..core._controller import Controller, Signature, as_controller
 from ..core._cost import Cost, check_cost
 from ..core._files import FilePath, load_arrays
-from ..core._status import Fault, RunError
+from ..core._status import Fault, GuardStatus, RunError
 from ..evaluation._plain_loop import initial_controller_state
 from ..systems._conditioning import check_rounding
 from ..systems._linear_controller import LinearController
 from ..systems._plant import LinearSystem
 from ._program import Program, input_count
+
+_LISTEN = 128
 
 
 class Live:
@@ -36,6 +39,8 @@ class Live:
         cost: The cost that it learns from.
         input_limits: A tuple (lower, upper), or one number for both signs.
         key: For a controller that draws random numbers, which are then those of `simulate`.
+        listen: For how many steps a DRC controller adds nothing, in place of its own setting. A
+            guarded one that sets none listens for 128.
 
     Attributes:
         steps: How many steps have been finished.
@@ -59,8 +64,10 @@ class Live:
         *,
         input_limits: Values | None = None,
         key: KeyLike = 0,
+        listen: int | None = None,
     ) -> None:
-        controller = as_controller(controller)
+        listen = None if listen is None else as_count(listen, "listen", least=0)
+        controller = listening(as_controller(controller), listen, _LISTEN)
         check_cost(cost)
         _check_rounding(controller)
         self._dtype = _dtype_of(controller)
@@ -78,6 +85,11 @@ class Live:
     def state(self) -> PyTree:
         """The controller's state after the last `update`."""
         return self._initial if self._program is None else self._program.unpack(self._packed)
+
+    @property
+    def guard(self) -> GuardStatus | None:
+        """What the controller's guard is doing, if it has one."""
+        return self._controller.guard_status(self.state)
 
     def act(self, y: Values) -> Float[np.ndarray, " du"]:
         """Begin a step.

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._backend import lifting_steps, rarely, transposed
+from ..core._arrays import divide
 from ..core._linalg import identity_like, solve_lyapunov, spectral_radius, squares_badly
 from ..core._stages import Weight, weigh
 
@@ -43,12 +44,23 @@ class Response(eqx.Module):
         """G[0], ..., G[horizon]."""
 
     @abc.abstractmethod
-    def energy(self, root: Weight) -> Float[Array, " m"]:
-        """For each input, sum_i |root G[i]|^2 over the first len(root) outputs."""
+    def moments(self, root: Weight) -> Float[Array, "2 m"]:
+        """For each input, the sums over i of e[i] and i e[i].
+
+        e[i] is |root G[i]|^2 over the first len(root) outputs.
+        """
 
     @abc.abstractmethod
     def settling(self) -> Float[Array, ""]:
         """The time constant in steps."""
+
+    def energy(self, root: Weight) -> Float[Array, " m"]:
+        return self.moments(root)[0]
+
+    def lag(self, root: Weight) -> Float[Array, ""]:
+        """How late the energy comes on average, for the slowest input."""
+        energy, moment = self.moments(root)
+        return divide(moment, energy).max()
 
     def free(self, state: Array, steps: int) -> Float[Array, "steps q"]:
         """The next outputs, if there are no more inputs."""
@@ -106,18 +118,20 @@ class StateSpace(Response):
         )[1]
         return jnp.concatenate([self.D[None], later])
 
-    def energy(self, root: Weight) -> Float[Array, " m"]:
+    def moments(self, root: Weight) -> Float[Array, "2 m"]:
         C = weigh(root, self.C[: len(root)])
         D = weigh(root, self.D[: len(root)])
         lost = squares_badly(self.A)
-        gramian = solve_lyapunov(jnp.where(lost, 0, self.A), C.T @ C)
-        by_doubling = abs(jnp.sum(self.B * (gramian @ self.B), 0))
+        A = jnp.where(lost, 0, self.A)
+        gramian = solve_lyapunov(A, C.T @ C)
+        gramians = jnp.stack([gramian, solve_lyapunov(A, gramian)])
+        by_doubling = abs(jnp.sum(self.B[None] * (gramians @ self.B), 1))
 
-        def by_steps() -> Float[Array, " m"]:
+        def by_steps() -> Float[Array, "2 m"]:
             step = lambda reached, _: (self.A @ reached, jnp.sum((C @ reached) ** 2, 0))
-            return lax.scan(step, self.B, length=_STEPPED_LAGS)[1].sum(0)
+            return _moments(lax.scan(step, self.B, length=_STEPPED_LAGS)[1], first_lag=1)
 
-        return jnp.sum(D * D, 0) + rarely(lost, by_steps, by_doubling)
+        return rarely(lost, by_steps, by_doubling).at[0].add(jnp.sum(D * D, 0))
 
     def settling(self) -> Float[Array, ""]:
         return 1 / jnp.maximum(1 - spectral_radius(self.A), 1e-6)
@@ -144,13 +158,19 @@ class Markov(Response):
     def markov(self, horizon: int) -> Float[Array, "taps q m"]:
         return jnp.pad(self.taps, ((0, horizon), (0, 0), (0, 0)))[: horizon + 1]
 
-    def energy(self, root: Weight) -> Float[Array, " m"]:
-        return jnp.sum(weigh(root, self.taps[:, : len(root)].swapaxes(0, 1)) ** 2, (0, 1))
+    def moments(self, root: Weight) -> Float[Array, "2 m"]:
+        weighted = weigh(root, self.taps[:, : len(root)].swapaxes(0, 1))
+        return _moments(jnp.sum(weighted**2, 0), first_lag=0)
 
     def settling(self) -> Float[Array, ""]:
         energies = jnp.sum(self.taps**2, (1, 2))
         # A pole with time constant T spreads its energy around lag T / 2.
         return 2 * jnp.arange(len(energies), dtype=energies.dtype) @ energies / energies.sum()
+
+
+def _moments(energies: Float[Array, "lags m"], first_lag: int) -> Float[Array, "2 m"]:
+    lags = first_lag + jnp.arange(len(energies), dtype=energies.dtype)
+    return jnp.stack([energies.sum(0), lags @ energies])
 
 
 class Lifted(StateSpace):
