@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .._backend import cast, compiled, in_float64
+from .._backend import at_once_if_known, cast, compiled, in_float64
 from ..core._arrays import Values, as_count, as_matrix, as_positive, divide, expect, known
 from ..core._cost import Cost, check_sizes
 from ..core._linalg import Scalar
@@ -23,6 +23,7 @@ from ..systems._response import Markov
 from ._back_off import BackOff
 from ._drc import DRC, PlainDRC, Reach, reach_of
 from ._features import Features
+from ._variants import Variants, stable_on
 
 MAX_MEMORY = 1024
 MAX_HORIZON = 16384
@@ -88,6 +89,7 @@ def drc(
     domain: Domain | None = None,
     basis: Values | None = None,
     bias: Values | None = None,
+    variants: Variants | None = None,
     back_off: bool | None = None,
 ) -> DRC[Any]:
     """Build a disturbance response controller with any learner.
@@ -104,6 +106,8 @@ def drc(
         basis: (features, lags) mixtures to use in place of `memory` plain lags, such as
             `spectral_basis`.
         bias: Adds a constant feature of this size, in the units of y, for offsets. True means 1.
+        variants: Other plants that the loop must stay stable on. Every filter that is played leaves
+            each stable even at three times its difference from the model.
         back_off: Whether to pause and scale down a filter that makes things worse. By default it
             is on, unless the filter is bounded or the learner has a pace set by hand.
 
@@ -134,6 +138,7 @@ def drc(
     survey = in_float64(_survey, plant.dtype, plant, nominal, cost, horizon)
     setting = Setting(shape, cost.strongly_convex, survey.curvature_ratio, survey.settling)
     learner = learner.adapted(setting)
+    learner = stable_on(variants, learner, plant, nominal, horizon, features, domain)
     model = plant if survey.truncated is None else survey.truncated
     controller = PlainDRC(model, nominal, features, domain, learner, survey.reach)
     if back_off is None:
@@ -171,7 +176,8 @@ def gpc(
     feedback.check(plant.dy, plant.du, 0)
     K = cast(feedback.D, plant.dtype)
     # The state predicts x, so that omega = y - s is the last disturbance.
-    loop = plant.A + jnp.matmul(plant.B, K, precision="highest")
+    with at_once_if_known(plant, K):
+        loop = plant.A + jnp.matmul(plant.B, K, precision="highest")
     zero = np.zeros(plant.A.shape)
     predictor = LinearController(zero, loop, None, K, Bu=plant.B, Cw=-np.eye(plant.dx))
     return drc(plant, cost, learner, nominal=predictor, **options)

@@ -169,6 +169,7 @@ TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
     "OnlineNewtonStep": ("OnlineNewtonStep", _same("step_size", "regularizer")),
     "Optax": ("Optax", {"optimizer": _optax_name, "": _optax_arguments}),
     "ParameterFree": ("ParameterFree", _same("geometry", "initial_wealth", "lipschitz")),
+    "Limited": ("", {"": "inner", "variants": "limits.variants"}),
     "_Full": ("full", {}),
     "_AdaGrad": ("adagrad", {}),
     "_Diagonal": ("diagonal", {}),
