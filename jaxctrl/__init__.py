@@ -25,6 +25,7 @@ from .domains._operator_norm import OperatorNormBall
 from .domains._simple_sets import Ball, Box
 from .evaluation._clairvoyant import clairvoyant
 from .evaluation._hindsight import Hindsight, best_in_hindsight, regret, regret_curve
+from .evaluation._loop_response import LoopResponse, loop_response
 from .evaluation._simulate import Rollout, simulate
 from .evaluation._task import Task
 from .evaluation._theory import Theorem, drc_ons_theorem, policy_class, semi_ons_theorem
@@ -32,7 +33,14 @@ from .examples import plants
 from .experiments._compare import compare
 from .experiments._gradients import tune, worst_disturbance
 from .experiments._load_sweep import load_sweep
-from .experiments._plots import plot_cost, plot_filter, plot_regret, plot_sweep, plot_trajectory
+from .experiments._plots import (
+    plot_cost,
+    plot_filter,
+    plot_regret,
+    plot_sensitivity,
+    plot_sweep,
+    plot_trajectory,
+)
 from .experiments._storage import load_results, save_results
 from .experiments._summary import summary
 from .experiments._sweep import sweep
@@ -98,6 +106,7 @@ __all__ = [
     "LinearController",
     "LinearSystem",
     "Live",
+    "LoopResponse",
     "NonlinearSystem",
     "OnlineNewtonStep",
     "OperatorNormBall",
@@ -149,6 +158,7 @@ __all__ = [
     "load_results",
     "load_state",
     "load_sweep",
+    "loop_response",
     "lqg",
     "lqr",
     "markov_parameters",
@@ -160,6 +170,7 @@ __all__ = [
     "plot_cost",
     "plot_filter",
     "plot_regret",
+    "plot_sensitivity",
     "plot_sweep",
     "plot_trajectory",
     "policy_class",

@@ -1,12 +1,14 @@
 """Plots that draw on Matplotlib axes, new ones unless given, and return them."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.special
 import xarray as xr
 
-from ..core._arrays import Values, as_numpy, expect
+from ..core._arrays import Values, as_numpy, as_positive, expect
+from ..evaluation._loop_response import LoopResponse
 from ..evaluation._simulate import Rollout
 from ._summary import count_uncertain, mean_and_error
 
@@ -99,6 +101,40 @@ def plot_filter(params: Rollout | Values, ax: "Axes | None" = None) -> "Axes":
     )
 
 
+def plot_sensitivity(
+    responses: LoopResponse | Mapping[Any, LoopResponse],
+    dt: Values | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Plot the sensitivity's largest singular value against frequency, with each loop's margins.
+
+    Args:
+        responses: What `loop_response` returned, or several of those by name.
+        dt: The sample time in seconds, for frequencies in hertz.
+        ax: The Matplotlib axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
+    """
+    named = responses if isinstance(responses, Mapping) else {"loop": responses}
+    if not named:
+        raise ValueError("responses must hold at least one loop, but is empty")
+    for response in named.values():
+        expect(response, LoopResponse, "responses", "what loop_response returned, or a dict of it")
+    unit = 1.0 if dt is None else 2 * np.pi * float(as_positive(dt, "dt"))
+    ax = _axes(ax)
+    lines = []
+    for response in named.values():
+        shown = np.isfinite(response.sensitivity).all((1, 2)) & (response.frequencies > 0)
+        gains = np.linalg.matrix_norm(response.sensitivity[shown], ord=2)
+        decibels = 20 * np.ma.log10(gains)
+        style = "-" if response.stable else ":"
+        lines += ax.semilogx(response.frequencies[shown] / unit, decibels, style, linewidth=0.8)
+    ax.set_xlabel("frequency (radians per step)" if dt is None else "frequency (Hz)")
+    ax.set_ylabel("sensitivity (dB)")
+    return _legend(ax, lines, [f"{name}: {_margins(each)}" for name, each in named.items()])
+
+
 def plot_sweep(
     results: xr.Dataset, x: str, y: str, value: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
@@ -188,6 +224,17 @@ def _curves(results: xr.Dataset, name: str, ax: "Axes | None") -> "Axes":
         )
     ax.set_xlabel("step")
     return _legend(ax, lines, labels)
+
+
+def _margins(response: LoopResponse) -> str:
+    if not response.stable:
+        return "unstable"
+    lower, upper = response.gain_margin
+    kind = "disk " if response.margins == "disk" else ""
+    return (
+        f"peak {response.peak_sensitivity_db:.1f} dB, {kind}gain {lower:.2f} to {upper:.2f}, "
+        f"phase {response.phase_margin:.0f}°"
+    )
 
 
 def _variable(results: xr.Dataset, name: str) -> xr.DataArray:
