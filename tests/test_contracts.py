@@ -16,6 +16,7 @@ import scenarios
 from numpy.testing import assert_allclose
 
 import jaxctrl as jc
+from jaxctrl.learners._limited import Limited, Limits
 
 
 @pytest.fixture
@@ -66,12 +67,19 @@ PLANTS = {
     "the manual's": lambda: manual.Wearing(jnp.ones(1), jnp.asarray(0.1)),
 }
 
+
+class Slabs(Limits):
+    def __call__(self, params):
+        return abs(params) / 0.79
+
+
 LEARNERS = {
     "SemiONS": jc.SemiONS,
     "GradientDescent": jc.GradientDescent,
     "OnlineNewtonStep": lambda: jc.OnlineNewtonStep(2.0, 10.0),
     "ParameterFree": jc.ParameterFree,
     "Optax": lambda: jc.Optax(optax.adam, learning_rate=0.1),
+    "Limited": lambda: Limited(jc.GradientDescent(), Slabs()),
     "the manual's": lambda: manual.SignDescent(0.03),
     "the manual's wrapper": lambda: manual.Counting(jc.GradientDescent()),
 }

@@ -14,8 +14,6 @@ import jaxctrl as jc
 from jaxctrl.controllers._as_linear import as_linear_controller
 from jaxctrl.systems._frequency import Transfer, resolving_grid, share_seen
 
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)
-
 
 def random_plant(seed, du=1, dy=1, radius=0.9):
     return jc.LinearSystem(*oracles.random_plant(np.random.default_rng(seed), 4, du, dy, radius))
@@ -58,7 +56,8 @@ DESIGNS = {
 }
 
 
-@pytest.mark.parametrize("design", ["observer", "truncated, basis", slow("one tap, bias")])
+@pytest.mark.slow
+@pytest.mark.parametrize("design", DESIGNS)
 def test_a_fixed_filter_as_a_linear_controller_gives_the_same_inputs_under_limits(design):
     model = random_plant(1, 2, 3)
     controller = DESIGNS[design](model)
@@ -132,7 +131,8 @@ def test_one_input_and_several_outputs_have_classical_margins():
     assert (found.broken_at, found.margins) == ("input", "classical")
 
 
-@pytest.mark.parametrize("x64", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [False, True])
 def test_a_learned_loop_answers_a_tone_as_its_sensitivity_says(x64):
     with jax.enable_x64(x64):
         controller = problems.controller(bias=True)
@@ -154,6 +154,13 @@ def test_the_plot_gives_each_loops_margins():
     assert labels == ["0.5: peak 2.5 dB, gain 0.00 to 4.00, phase 76°", "3.0: unstable"]
     assert_allclose(ax.lines[0].get_xydata()[-1], [50, 20 * np.log10(4 / 3)])
     assert len(jc.plot_sensitivity(loops[0.5], ax=ax).lines) == 3
+    plt.close(ax.figure)
+
+
+def test_the_plot_sorts_frequencies_and_leaves_out_an_integrators_tail():
+    loop = jc.loop_response(jc.LinearSystem(1.0, 1.0), jc.static_feedback(-0.5), frequencies=[1, 0, 1e-6, 0.1])
+    ax = jc.plot_sensitivity(loop)
+    assert_allclose(ax.lines[0].get_xdata(), [0.1, 1])
     plt.close(ax.figure)
 
 

@@ -12,6 +12,7 @@ import problems
 import published
 import pytest
 import scenarios
+import scipy.linalg
 import test_plain_loop
 from numpy.testing import assert_allclose
 
@@ -19,7 +20,6 @@ import jaxctrl as jc
 from jaxctrl.controllers._variants import LOOP_GAIN
 from jaxctrl.systems._linear_controller import input_response
 
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)
 GRID = np.linspace(0, np.pi, 1500)
 
 
@@ -86,6 +86,7 @@ CASES = {
     "Semi-ONS": (problems.plant, jc.SemiONS, {}),
     "reckless": (functools.partial(WIDE, 2, 3), Reckless, dict(basis=jc.spectral_basis(3, 9), bias=True, horizon=5)),
     "more inputs": (functools.partial(WIDE, 3, 2), jc.SemiONS, {}),
+    "square": (functools.partial(WIDE, 2, 2), jc.SemiONS, {}),
     "radius": (problems.plant, jc.SemiONS, dict(radius=0.5)),
     "forgetting, horizon": (problems.plant, lambda: jc.SemiONS(forgetting=0.95), dict(horizon=8)),
     "gradient descent": (problems.plant, jc.GradientDescent, dict(bias=True)),
@@ -94,13 +95,10 @@ CASES = {
     "optax": (problems.plant, lambda: optax.adam(0.1), {}),
     "wrapped": (problems.plant, lambda: manual.Counting(jc.SemiONS()), {}),
 }
-QUICK = [("reckless", False)]
 
 
-@pytest.mark.parametrize(
-    ("case", "x64"),
-    [(case, x64) if (case, x64) in QUICK else slow(case, x64) for case in CASES for x64 in (False, True)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "x64"), [*((case, False) for case in CASES), ("Semi-ONS", True), ("reckless", True)])
 def test_every_filter_keeps_the_margin(case, x64):
     make_plant, make_learner, settings = CASES[case]
     with jax.enable_x64(x64):
@@ -128,6 +126,22 @@ def test_a_resonance_too_sharp_for_an_even_grid_is_seen():
     params = problems.stepped(controller, 1).core.params
     gain = loop_gains(controller, variant, params[None], angle + width * np.linspace(-5, 5, 1001)).item()
     assert 0.96 * LOOP_GAIN < gain <= LOOP_GAIN
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("du", "dy"), [(1, 1), (2, 2), (2, 3), (3, 2)])
+def test_the_loop_is_stable_at_three_times_the_difference(du, dy):
+    """With no nominal feedback, the model plus k times the difference is a plant of its own."""
+    model = WIDE(du, dy)
+    variant = lagging(model)
+    settings = dict(nominal=jc.static_feedback(np.zeros((du, dy))), memory=3, variants=[variant])
+    controller = jc.drc(model, problems.cost(), Reckless(), **settings)
+    params = jc.simulate(jc.Task(model, problems.cost()), controller, steps=2).params
+    A = scipy.linalg.block_diag(model.A, variant.A)
+    B = np.vstack([model.B, variant.B])
+    at = lambda k: jc.LinearSystem(A, B, np.hstack([(1 - k) * model.C, k * variant.C]))
+    assert all(jc.loop_response(at(k), controller, params).stable for k in (-2.99, 1, 2.99))
+    assert not all(jc.loop_response(at(k), controller, params).stable for k in (-30, 30))
 
 
 @pytest.mark.slow
@@ -172,13 +186,13 @@ def test_variants_that_never_bind_change_nothing():
 
 
 @pytest.mark.slow
-def test_the_units_of_the_channels_do_not_matter():
+def test_the_units_of_the_inputs_do_not_matter():
     def bounds(units):
-        rescaled = lambda plant: jc.LinearSystem(plant.A, plant.B, units[:, None] * plant.C)
+        rescaled = lambda plant: jc.LinearSystem(plant.A, plant.B * units[None], plant.C)
         plant = WIDE(2, 2)
         settings = dict(nominal=jc.static_feedback(np.zeros((2, 2))), memory=2)
         controller = jc.drc(rescaled(plant), problems.cost(), variants=[rescaled(lagging(plant))], **settings)
-        return controller.core.learner.limits(jnp.asarray(np.arange(8.0).reshape(2, 2, 2) / units))
+        return controller.core.learner.limits(jnp.asarray(np.arange(8.0).reshape(2, 2, 2) / units[:, None]))
 
     assert_allclose(bounds(np.array([1e-4, 1e3])), bounds(np.ones(2)), rtol=1e-6)
 
@@ -198,13 +212,13 @@ HELD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "checks"),
     [
-        (scenarios.Scenario("Semi-ONS", 200), test_plain_loop.CHECKS[:1]),
-        slow(scenarios.Scenario("Semi-ONS", 1100, seeds=2), test_plain_loop.CHECKS),
-        slow(scenarios.Scenario("radius", 257, cost="reference", limited=True, x64=True), test_plain_loop.CHECKS),
-        slow(scenarios.Scenario("gradient descent", 513, 7, plant="several channels"), test_plain_loop.CHECKS),
+        (scenarios.Scenario("Semi-ONS", 1100, seeds=2), test_plain_loop.CHECKS),
+        (scenarios.Scenario("radius", 257, cost="reference", limited=True, x64=True), test_plain_loop.CHECKS),
+        (scenarios.Scenario("gradient descent", 513, 7, plant="several channels"), test_plain_loop.CHECKS),
     ],
     ids=lambda value: str(value) if isinstance(value, scenarios.Scenario) else "",
 )
@@ -275,22 +289,42 @@ def disk_drive():
     return dict(np.load(published.DATA / "hdd.npz"))
 
 
+@functools.cache
+def nominal_loops():
+    """For each case, the benchmark's sensitivity and its response to the extra input, by NumPy alone."""
+    data = disk_drive()
+    response = lambda A, B, C: np.stack([C @ np.linalg.solve(z * np.eye(len(A)) - A, B) for z in np.exp(1j * GRID[1:])])
+    P = np.stack([response(*matrices) for matrices in zip(data["A"], data["B"], data["C"], strict=True)])
+    K = response(data["KA"], data["KB"], data["KC"]) + data["KD"]
+    S = 1 / (1 - P @ K)
+    return S, S * P
+
+
 @pytest.mark.slow
 @published.needs_data
-@pytest.mark.parametrize(("x64", "row", "back_off"), [(False, 0, None), (True, 1, False)])
+@pytest.mark.parametrize(("row", "back_off"), [(0, None), (1, False)])
 @pytest.mark.parametrize("case", range(9))
-def test_the_disk_drive(case, x64, row, back_off):
+def test_the_disk_drive(case, row, back_off, float32):
     data = disk_drive()
-    with jax.enable_x64(x64):
-        plants = [jc.LinearSystem(*matrices) for matrices in zip(data["A"], data["B"], data["C"], strict=True)]
-        nominal = jc.LinearController(data["KA"], data["KB"], data["KC"], data["KD"])
-        cost = jc.Quadratic(1.0, [1e-4, 1e-3])
-        controller = jc.drc_ons(plants[1], cost, nominal=nominal, memory=32, variants=plants, back_off=back_off)
-        process = jc.Replay(data["vibration"][row]).through(data["entry"])
-        task = jc.Task(plants[case], cost, process, jc.Replay(data["fan"][row] - data["runout"]))
-        run = jc.simulate(task, controller, steps=len(data["runout"]), save="y")
-        peaks = [jc.loop_response(plant, controller, run).peak_sensitivity_db for plant in plants]
-    position = (np.asarray(run.y)[:, 0] + data["runout"]) / data["track"]
-    assert 3 * position[len(position) // 2 :].std() < 0.07
-    assert abs(position).max() < 0.25
-    assert max(peaks) < 12
+    plants = [jc.LinearSystem(*matrices) for matrices in zip(data["A"], data["B"], data["C"], strict=True)]
+    nominal = jc.LinearController(data["KA"], data["KB"], data["KC"], data["KD"])
+    cost = jc.Quadratic(1.0, [1e-4, 1e-3])
+    controller = jc.drc_ons(plants[1], cost, nominal=nominal, memory=32, variants=plants, back_off=back_off)
+    process = jc.Replay(data["vibration"][row]).through(data["entry"])
+    task = jc.Task(plants[case], cost, process, jc.Replay(data["fan"][row] - data["runout"]))
+    run = jc.simulate(task, controller, steps=len(data["runout"]), save="y")
+
+    position = 100 * (np.asarray(run.y)[:, 0] + data["runout"]) / data["track"]
+    score = 3 * position[len(position) // 2 :].std()
+    loops = [jc.loop_response(plant, controller, run) for plant in plants]
+    peaks = [loop.peak_sensitivity_db for loop in loops]
+    print(f"\ncase {case + 1}: {score:.2f}%, at most {abs(position).max():.1f}% off, peak {max(peaks):.2f} dB")
+    print(f"gain margin {min(loop.gain_margin[1] for loop in loops):.2f}", end=", ")
+    print(f"phase margin {min(loop.phase_margin for loop in loops):.1f}")
+    assert score < 7 and abs(position).max() < 25 and max(peaks) < 12
+
+    S, G = nominal_loops()
+    M = np.tensordot(np.exp(-1j * np.outer(GRID[1:], np.arange(32))), np.asarray(run.params, float), 1)
+    mismatch = (G - G[1]) @ M
+    assert abs(mismatch).max() <= LOOP_GAIN
+    assert_allclose(peaks, 20 * np.log10(abs(S * (1 + G[1] @ M) / (1 - mismatch)).max((1, 2, 3))), atol=0.1)

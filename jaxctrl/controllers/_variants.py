@@ -37,8 +37,8 @@ _SPACING = 1.0  # The grid then shows at least 96.9% of any peak.
 class LoopGains(Limits):
     """A bound on the gain of D M for each variant and frequency, as a share of what is allowed.
 
-    The loop is cut where it has fewer channels: at omega, or else, transposed, at the inputs. A
-    leading axis of two holds real and imaginary parts, since TPUs lack complex128.
+    The loop is cut at omega or, transposed, at the inputs: see `_cuts_at_inputs`. A leading axis of
+    two holds real and imaginary parts, since TPUs lack complex128.
     """
 
     variants: tuple[LinearSystem, ...]  # They identify the controller in stored states.
@@ -51,11 +51,19 @@ class LoopGains(Limits):
     def __call__(self, params: Float[Array, "memory du channels"]) -> Float[Array, " limits"]:
         # The other channels hold the reference and the bias, which are outside the loop.
         taps = params[:, :, : self.dy]
-        if self.dy > len(self.units):
+        if _cuts_at_inputs(self.dy, du=taps.shape[1]):
             taps = taps.mT
         response = jnp.einsum("lmk,clf->cmkf", taps * self.units[None, None], self.features)
         loop = _product(self.differences, response[:, :, :, None])
         return _largest_singular_value_bound(loop).ravel()
+
+
+def _cuts_at_inputs(dy: int, du: int) -> bool:
+    """The bound is tighter and cheaper where the loop has fewer channels.
+
+    A tie goes to the inputs, since a bound there also covers a guard that rescales them every step.
+    """
+    return du <= dy
 
 
 def _product(
@@ -167,7 +175,7 @@ def _loop_gains(
     else:
         modelled = model.at(grid)
     differences = np.stack([loop.at(grid) - modelled for loop in loops]).transpose(2, 3, 0, 1)
-    if plant.dy > plant.du:
+    if _cuts_at_inputs(plant.dy, plant.du):
         differences = differences.swapaxes(0, 1)
     # Rescaling the loop's channels leaves its stability alone, and frees the bound of their units.
     units = abs(differences).max((1, 2, 3))

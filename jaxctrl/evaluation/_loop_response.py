@@ -92,7 +92,10 @@ def loop_response(
     """
     if isinstance(params, Rollout):
         if not isinstance(params.final.controller, HasCore):
-            raise ValueError("params must be a filter or a run of a DRC controller, not of another")
+            raise ValueError(
+                "params must be a filter or a run of a controller from drc_ons, drc or gpc, but is "
+                "a run of another kind"
+            )
         params = params.params
     for name, value in dict(plant=plant, controller=controller, params=params).items():
         if is_traced(value):

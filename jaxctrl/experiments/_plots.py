@@ -15,6 +15,8 @@ from ._summary import count_uncertain, mean_and_error
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_FAINTEST_SENSITIVITY = 1e-3
+
 
 def plot_regret(results: xr.Dataset, ax: "Axes | None" = None) -> "Axes":
     """Plot each controller's mean regret, with a 95% confidence band.
@@ -108,6 +110,8 @@ def plot_sensitivity(
 ) -> "Axes":
     """Plot the sensitivity's largest singular value against frequency, with each loop's margins.
 
+    A curve starts where it first passes -60 dB. That of an unstable loop is dotted.
+
     Args:
         responses: What `loop_response` returned, or several of those by name.
         dt: The sample time in seconds, for frequencies in hertz.
@@ -125,14 +129,14 @@ def plot_sensitivity(
     ax = _axes(ax)
     lines = []
     for response in named.values():
-        shown = np.isfinite(response.sensitivity).all((1, 2)) & (response.frequencies > 0)
-        gains = np.linalg.matrix_norm(response.sensitivity[shown], ord=2)
-        decibels = 20 * np.ma.log10(gains)
+        frequencies, decibels = _sensitivity_curve(response)
         style = "-" if response.stable else ":"
-        lines += ax.semilogx(response.frequencies[shown] / unit, decibels, style, linewidth=0.8)
+        lines += ax.semilogx(frequencies / unit, decibels, style, linewidth=0.8)
+    ax.grid(True, alpha=0.3)
     ax.set_xlabel("frequency (radians per step)" if dt is None else "frequency (Hz)")
     ax.set_ylabel("sensitivity (dB)")
-    return _legend(ax, lines, [f"{name}: {_margins(each)}" for name, each in named.items()])
+    labels = [f"{name}: {_margins(each)}" for name, each in named.items()]
+    return _legend(ax, lines, labels, fontsize="x-small")
 
 
 def plot_sweep(
@@ -226,6 +230,17 @@ def _curves(results: xr.Dataset, name: str, ax: "Axes | None") -> "Axes":
     return _legend(ax, lines, labels)
 
 
+def _sensitivity_curve(response: LoopResponse) -> tuple[np.ndarray, np.ndarray]:
+    """Frequencies that a logarithmic axis can show, in order, and the decibels at each."""
+    drawable = np.isfinite(response.sensitivity).all((1, 2)) & (response.frequencies > 0)
+    order = np.argsort(response.frequencies)
+    shown = order[drawable[order]]
+    gains = np.linalg.matrix_norm(response.sensitivity[shown], ord=2)
+    # An integrator's endless slope would squeeze the peaks into a corner.
+    first = min(np.flatnonzero(gains > _FAINTEST_SENSITIVITY), default=0)
+    return response.frequencies[shown][first:], 20 * np.ma.log10(gains[first:])
+
+
 def _margins(response: LoopResponse) -> str:
     if not response.stable:
         return "unstable"
@@ -251,12 +266,13 @@ def _axes(ax: "Axes | None") -> "Axes":
     return plt.subplots(layout="constrained")[1]
 
 
-def _legend(ax: "Axes", lines: list[Any], labels: list[str]) -> "Axes":
+def _legend(ax: "Axes", lines: list[Any], labels: list[str], fontsize: str | None = None) -> "Axes":
     for line, label in zip(lines, labels, strict=True):
         line.set_label(_literal(label))
     if len(lines) <= 12:
         # Matplotlib hides a label that starts with an underscore, so the texts are set afterwards.
-        for text, line in zip(ax.legend(lines, ["."] * len(lines)).get_texts(), lines, strict=True):
+        legend = ax.legend(lines, ["."] * len(lines), fontsize=fontsize)
+        for text, line in zip(legend.get_texts(), lines, strict=True):
             text.set_text(line.get_label())
     return ax
 
