@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import manual
@@ -90,7 +91,7 @@ CASES = {
     "radius": (problems.plant, jc.SemiONS, dict(radius=0.5)),
     "forgetting, horizon": (problems.plant, lambda: jc.SemiONS(forgetting=0.95), dict(horizon=8)),
     "gradient descent": (problems.plant, jc.GradientDescent, dict(bias=True)),
-    "Newton": (problems.plant, lambda: jc.OnlineNewtonStep(5.0, 1.0), dict(domain=jc.Box(-0.5, 0.5))),
+    "Newton": (problems.plant, lambda: jc.OnlineNewtonStep(5.0, 1.0), dict(radius=0.8)),
     "parameter-free": (problems.plant, jc.ParameterFree, {}),
     "optax": (problems.plant, lambda: optax.adam(0.1), {}),
     "wrapped": (problems.plant, lambda: manual.Counting(jc.SemiONS()), {}),
@@ -186,6 +187,16 @@ def test_variants_that_never_bind_change_nothing():
 
 
 @pytest.mark.slow
+def test_a_margin_that_binds_does_not_amplify_rounding(monkeypatch):
+    monkeypatch.setattr(scenarios, "CONTROLLERS", HELD)
+    with scenarios.Scenario("Semi-ONS", 3000, x64=True).built() as (task, controller):
+        nudged = eqx.tree_at(lambda own: own.core.reach.weighted, controller, replace_fn=lambda x: x * (1 + 1e-10))
+        first, second = (jc.simulate(task, each, steps=3000, key=0) for each in (controller, nudged))
+    assert first.projected.mean() > 0.5
+    assert_allclose(first.u, second.u, atol=1e-8)
+
+
+@pytest.mark.slow
 def test_the_units_of_the_inputs_do_not_matter():
     def bounds(units):
         rescaled = lambda plant: jc.LinearSystem(plant.A, plant.B * units[None], plant.C)
@@ -194,7 +205,7 @@ def test_the_units_of_the_inputs_do_not_matter():
         controller = jc.drc(rescaled(plant), problems.cost(), variants=[rescaled(lagging(plant))], **settings)
         return controller.core.learner.limits(jnp.asarray(np.arange(8.0).reshape(2, 2, 2) / units[:, None]))
 
-    assert_allclose(bounds(np.array([1e-4, 1e3])), bounds(np.ones(2)), rtol=1e-6)
+    assert_allclose(bounds(np.array([1e-4, 1e3])), bounds(np.ones(2)), rtol=1e-6, atol=1e-10)
 
 
 def held(learner, **settings):

@@ -1,17 +1,19 @@
 """A wrapper that holds any learner to very many convex limits at once.
 
 Projecting onto thousands of limits in every round would cost too much. Instead the learner's own
-iterate is moved onto one half-space that contains them all, in its own metric, which brings it no
-further from any point that meets them. What is played is that iterate, scaled down by what excess
-is left.
+iterate takes one step towards them, in its own metric, which brings it no further from any point
+that meets them all. What is played is that iterate, scaled down by what excess is left.
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._backend import if_any_lane, precise
@@ -22,6 +24,8 @@ from ..domains._convex_set import Jacobian, Point
 from ..domains._domain import Domain, Projection
 from ..domains._metrics import Diagonal, Metric
 from ._learner import Learner, Params, Updates
+
+_POWER_ITERATIONS = 2  # The step is stable if the estimate is at least half of the truth.
 
 
 class Limits(eqx.Module):
@@ -118,15 +122,29 @@ class _Cutting(Domain):
 
 
 def _cut(limits: Limits, point: Point, metric: Metric) -> tuple[Point, Vector]:
-    """The projection onto the tangents of the broken limits, summed, and its multiplier.
+    """A gradient step, in the metric, on the sum of the cubed excesses; and its multiplier.
 
-    Each tangent is weighted by its excess. Taking only the worst would make the result jump where
-    two tie, so that rounding could change a run.
+    Cubes give a curvature that does not jump as a limit breaks. The step never passes the weighted
+    sum of the broken limits' tangents: a half-space that holds every point within the limits.
     """
-    values, pull_back = jax.vjp(limits, point)
-    excess = jnp.maximum(values - 1, 0)
-    weights = divide(excess, excess.max())
-    normal = pull_back(weights)[0].ravel()
-    length = norm(metric.whiten(normal))
-    multiplier = divide(weights @ excess, length) * divide(normal, length)
+    excess_at = lambda flat: jnp.maximum(limits(flat.reshape(point.shape)) - 1, 0)
+    # The step does not depend on this unit, which keeps the cubes from overflowing.
+    unit = lax.stop_gradient(excess_at(point.ravel()).max())
+    penalty = lambda flat: jnp.sum(divide(excess_at(flat), unit) ** 3)
+    (value, normal), tangent = jax.linearize(jax.value_and_grad(penalty), point.ravel())
+    to_half_space = divide(norm(metric.whiten(normal)) ** 2, 3 * value)
+    # A longer step would overshoot in the stiffest direction, and amplify rounding in every round.
+    stiffness = _largest_curvature(lambda change: tangent(change)[1], metric, normal)
+    multiplier = divide(normal, jnp.maximum(to_half_space, stiffness))
     return point - metric.solve(multiplier).reshape(point.shape), multiplier
+
+
+def _largest_curvature(hessian: Callable[[Vector], Vector], metric: Metric, like: Vector) -> Scalar:
+    """An estimate by power iteration, in the metric."""
+    # The gradient would be a poor start: it lacks just the directions that have been kept calm.
+    vector = jnp.asarray(np.cos(np.arange(1.0, like.size + 1) ** 2), like.dtype)
+    length = norm(metric.whiten(vector))
+    for _ in range(_POWER_ITERATIONS):
+        vector = hessian(metric.solve(divide(vector, length)))
+        length = norm(metric.whiten(vector))
+    return length
