@@ -114,7 +114,7 @@ def test_every_filter_keeps_the_margin(case, x64):
         worst = max(loop_gains(controller, each, filters, GRID[::3]).max() for each in [plant, *variants])
     assert LOOP_GAIN / 2 < worst <= LOOP_GAIN
     if "radius" in settings:
-        assert max(map(jc.l1_operator_norm, filters)) <= 0.5 * 1.0001
+        assert max(map(jc.l1_operator_norm, filters)) <= settings["radius"] * 1.0001
 
 
 def test_a_resonance_too_sharp_for_an_even_grid_is_seen():
