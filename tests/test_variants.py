@@ -266,6 +266,7 @@ def test_identified_models_serve_as_model_and_as_variants():
     assert jc.loop_response(variant, controller, params).stable
 
 
+@pytest.mark.slow
 def test_a_stored_state_is_refused_under_other_variants(tmp_path):
     build = lambda factor: problems.controller(variants=[stronger(problems.plant(), factor)])
     path, controller = tmp_path / "state.npz", build(1.2)
