@@ -209,7 +209,7 @@ def _feature_response(
 
 
 def _in_parts(values: Complex[np.ndarray, "*shape"]) -> Float[Array, "2 *shape"]:
-    return as_array(np.stack([values.real, values.imag]), "the variants' response")
+    return as_array(np.stack([np.real(values), np.imag(values)]), "the variants' response")
 
 
 def _check_size(frequencies: int, width: int) -> None:

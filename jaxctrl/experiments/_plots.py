@@ -235,7 +235,7 @@ def _sensitivity_curve(response: LoopResponse) -> tuple[np.ndarray, np.ndarray]:
     drawable = np.isfinite(response.sensitivity).all((1, 2)) & (response.frequencies > 0)
     order = np.argsort(response.frequencies)
     shown = order[drawable[order]]
-    gains = np.linalg.matrix_norm(response.sensitivity[shown], ord=2)
+    gains = np.linalg.norm(response.sensitivity[shown], ord=2, axis=(1, 2))
     # An integrator's endless slope would squeeze the peaks into a corner.
     first = min(np.flatnonzero(gains > _FAINTEST_SENSITIVITY), default=0)
     return response.frequencies[shown][first:], 20 * np.ma.log10(gains[first:])

@@ -45,7 +45,8 @@ class Transfer(NamedTuple):
             return Transfer(A + 0j, B + 0j, C + 0j, D)
         # Without balancing, rotating states of very different sizes would lose the small ones.
         balanced, (units, _) = scipy.linalg.matrix_balance(A, permute=False, separate=True)
-        triangular, rotation = scipy.linalg.rsf2csf(*scipy.linalg.schur(balanced))
+        real_form = scipy.linalg.schur(balanced)
+        triangular, rotation = scipy.linalg.rsf2csf(real_form[0], real_form[1])
         B = rotation.conj().T @ (B / units[:, None])
         return Transfer(triangular + 0j, B + 0j, (C * units) @ rotation + 0j, D)
 

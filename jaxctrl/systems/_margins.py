@@ -44,13 +44,13 @@ def grid_for(sensitivity: Transfer) -> Frequencies:
 def peak_of(sensitivity: Sampled) -> tuple[float, float]:
     """The largest singular value at any frequency, and that frequency."""
     transfer, grid, values = sensitivity
-    gains = np.linalg.matrix_norm(values, ord=2)
+    gains = np.linalg.norm(values, ord=2, axis=(1, 2))
     best = int(gains.argmax())
     lower = grid[max(best - 1, 0)]
     width = grid[min(best + 1, len(grid) - 1)] - lower
 
     def negated(share: float) -> float:
-        return -np.linalg.norm(transfer.at(np.array([lower + share * width]))[0], 2)
+        return -float(np.linalg.norm(transfer.at(np.array([lower + share * width]))[0], 2))
 
     refined: Any = scipy.optimize.minimize_scalar(negated, bounds=(0, 1), method="bounded")
     on_grid = float(gains[best]), float(grid[best])
@@ -61,14 +61,14 @@ def classical_margins(sensitivity: Sampled) -> Margins:
     """Of a loop with one channel, in which L = (1 - S) / S."""
     # Where S is real so is L, and the factor -1 / L puts a pole on the unit circle.
     ends = sensitivity.values[[0, -1], 0, 0]
-    real = np.concatenate([ends, _at_crossings(sensitivity, np.imag)]).real
+    real = np.real(np.concatenate([ends, _at_crossings(sensitivity, np.imag)]))
     real = real[real != 1]
     factors = real / (real - 1)
     lower = factors[(factors > 0) & (factors < 1)].max(initial=0)
     upper = factors[factors > 1].min(initial=np.inf)
 
     # |L| = 1 where S is as far from 0 as from 1.
-    crossovers = _at_crossings(sensitivity, lambda values: values.real - 0.5)
+    crossovers = _at_crossings(sensitivity, lambda values: np.real(values) - 0.5)
     turns = abs(np.angle((crossovers - 1) / crossovers, deg=True))
     return Margins((float(lower), float(upper)), float(turns.min(initial=np.inf)))
 
