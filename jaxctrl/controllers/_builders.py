@@ -7,7 +7,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from .._backend import cast, compiled, in_float64
+from .._backend import at_once_if_known, cast, compiled, in_float64
 from ..core._arrays import Values, as_count, as_matrix, as_positive, divide, expect, known
 from ..core._cost import Cost, check_sizes
 from ..core._linalg import Scalar
@@ -26,6 +26,7 @@ from ._features import Features
 from ._guard import Guard
 from ._monitor import slowness_of
 from ._units import units_of
+from ._variants import Variants, stable_on
 
 MAX_MEMORY = 1024
 MAX_HORIZON = 16384
@@ -91,6 +92,7 @@ def drc(
     domain: Domain | None = None,
     basis: Values | None = None,
     bias: Values | None = None,
+    variants: Variants | None = None,
     back_off: bool | None = None,
     listen: int | None = None,
 ) -> DRC[Any]:
@@ -108,6 +110,8 @@ def drc(
         basis: (features, lags) mixtures to use in place of `memory` plain lags, such as
             `spectral_basis`.
         bias: Adds a constant feature of this size, in the units of y, for offsets. True means 1.
+        variants: Other plants that the loop must stay stable on. Every filter that is played leaves
+            each stable even at three times its difference from the model.
         back_off: Whether a guard limits the filter's output, and pauses it when it does harm. By
             default one does, unless the filter is bounded or the learner has a pace set by hand.
         listen: For how many steps the controller learns and measures, but adds nothing. By
@@ -143,6 +147,7 @@ def drc(
         shape, cost.strongly_convex, survey.curvature_ratio, survey.settling, survey.units
     )
     learner = learner.adapted(setting)
+    learner = stable_on(variants, learner, plant, nominal, horizon, features, domain)
     model = plant if survey.truncated is None else survey.truncated
     controller = PlainDRC(model, nominal, features, domain, learner, survey.reach)
     if back_off is None:
@@ -182,7 +187,8 @@ def gpc(
     feedback.check(plant.dy, plant.du, 0)
     K = cast(feedback.D, plant.dtype)
     # The state predicts x, so that omega = y - s is the last disturbance.
-    loop = plant.A + jnp.matmul(plant.B, K, precision="highest")
+    with at_once_if_known(plant, K):
+        loop = plant.A + jnp.matmul(plant.B, K, precision="highest")
     zero = np.zeros(plant.A.shape)
     predictor = LinearController(zero, loop, None, K, Bu=plant.B, Cw=-np.eye(plant.dx))
     return drc(plant, cost, learner, nominal=predictor, **options)

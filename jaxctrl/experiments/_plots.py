@@ -1,17 +1,21 @@
 """Plots that draw on Matplotlib axes, new ones unless given, and return them."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.special
 import xarray as xr
 
-from ..core._arrays import Values, as_numpy, expect
+from ..core._arrays import Values, as_numpy, as_positive, expect
+from ..evaluation._loop_response import LoopResponse
 from ..evaluation._simulate import Rollout
 from ._summary import count_uncertain, mean_and_error
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_FAINTEST_SENSITIVITY = 1e-3
 
 
 def plot_regret(results: xr.Dataset, ax: "Axes | None" = None) -> "Axes":
@@ -97,6 +101,42 @@ def plot_filter(params: Rollout | Values, ax: "Axes | None" = None) -> "Axes":
         lines,
         [f"channel {channel} to u[{row}]" for row, channel in np.ndindex(params.shape[1:])],
     )
+
+
+def plot_sensitivity(
+    responses: LoopResponse | Mapping[Any, LoopResponse],
+    dt: Values | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Plot the sensitivity's largest singular value against frequency, with each loop's margins.
+
+    A curve starts where it first passes -60 dB. That of an unstable loop is dotted.
+
+    Args:
+        responses: What `loop_response` returned, or several of those by name.
+        dt: The sample time in seconds, for frequencies in hertz.
+        ax: The Matplotlib axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
+    """
+    named = responses if isinstance(responses, Mapping) else {"loop": responses}
+    if not named:
+        raise ValueError("responses must hold at least one loop, but is empty")
+    for response in named.values():
+        expect(response, LoopResponse, "responses", "what loop_response returned, or a dict of it")
+    unit = 1.0 if dt is None else 2 * np.pi * float(as_positive(dt, "dt"))
+    ax = _axes(ax)
+    lines = []
+    for response in named.values():
+        frequencies, decibels = _sensitivity_curve(response)
+        style = "-" if response.stable else ":"
+        lines += ax.semilogx(frequencies / unit, decibels, style, linewidth=0.8)
+    ax.grid(True, alpha=0.3)
+    ax.set_xlabel("frequency (radians per step)" if dt is None else "frequency (Hz)")
+    ax.set_ylabel("sensitivity (dB)")
+    labels = [f"{name}: {_margins(each)}" for name, each in named.items()]
+    return _legend(ax, lines, labels, fontsize="x-small")
 
 
 def plot_sweep(
@@ -190,6 +230,28 @@ def _curves(results: xr.Dataset, name: str, ax: "Axes | None") -> "Axes":
     return _legend(ax, lines, labels)
 
 
+def _sensitivity_curve(response: LoopResponse) -> tuple[np.ndarray, np.ndarray]:
+    """Frequencies that a logarithmic axis can show, in order, and the decibels at each."""
+    drawable = np.isfinite(response.sensitivity).all((1, 2)) & (response.frequencies > 0)
+    order = np.argsort(response.frequencies)
+    shown = order[drawable[order]]
+    gains = np.linalg.norm(response.sensitivity[shown], ord=2, axis=(1, 2))
+    # An integrator's endless slope would squeeze the peaks into a corner.
+    first = min(np.flatnonzero(gains > _FAINTEST_SENSITIVITY), default=0)
+    return response.frequencies[shown][first:], 20 * np.ma.log10(gains[first:])
+
+
+def _margins(response: LoopResponse) -> str:
+    if not response.stable:
+        return "unstable"
+    lower, upper = response.gain_margin
+    kind = "disk " if response.margins == "disk" else ""
+    return (
+        f"peak {response.peak_sensitivity_db:.1f} dB, {kind}gain {lower:.2f} to {upper:.2f}, "
+        f"phase {response.phase_margin:.0f}°"
+    )
+
+
 def _variable(results: xr.Dataset, name: str) -> xr.DataArray:
     if name not in results:
         raise ValueError(f"results has no {name!r}, only {list(results.data_vars)}")
@@ -204,12 +266,13 @@ def _axes(ax: "Axes | None") -> "Axes":
     return plt.subplots(layout="constrained")[1]
 
 
-def _legend(ax: "Axes", lines: list[Any], labels: list[str]) -> "Axes":
+def _legend(ax: "Axes", lines: list[Any], labels: list[str], fontsize: str | None = None) -> "Axes":
     for line, label in zip(lines, labels, strict=True):
         line.set_label(_literal(label))
     if len(lines) <= 12:
         # Matplotlib hides a label that starts with an underscore, so the texts are set afterwards.
-        for text, line in zip(ax.legend(lines, ["."] * len(lines)).get_texts(), lines, strict=True):
+        legend = ax.legend(lines, ["."] * len(lines), fontsize=fontsize)
+        for text, line in zip(legend.get_texts(), lines, strict=True):
             text.set_text(line.get_label())
     return ax
 
