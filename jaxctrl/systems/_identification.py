@@ -5,16 +5,18 @@ import numpy as np
 import scipy.signal
 from jaxtyping import Array, Float
 
-from .._backend import compiled, in_float64
 from ..core._arrays import Values, as_array, as_count, as_record
-from ._estimation import fit_loop
-from ._linear_controller import static_feedback
+from ._identifiability import LEAST_ORDER, Experiment, check_frequencies, check_length
 from ._plant import MAX_STATES, LinearSystem
+from ._prediction_error import Fit
+from ._records import Logs, as_logs
+from ._structure import SIGNIFICANT, Search, excess, fit_output, surprises
+from ._uncertainty import tap_errors
 
-_ORDER = 32
-_LEAST_ORDER = 6
-_ROWS_PER_COEFFICIENT = 4
-_MAX_ENTRIES = 2**27
+_MAX_ORDER = 512
+_COVERAGE = 2.5  # Standard errors in `error`.
+_FOLLOWED = 6  # Responses are followed this many times as far as the longest horizon.
+_FEEDTHROUGH = 0.02  # Of y's spread. Any less is counted in `error` rather than refused.
 
 
 class IdentifiedModel(eqx.Module):
@@ -78,119 +80,81 @@ def identify(
         >>> round(model.markov[1].item(), 2)
         0.5
     """
-    u = as_record(u, "u")
-    y = as_record(y, "y")
-    for name, record in (("u", u), ("y", y)):
-        if record.shape[1] > len(record):
-            raise ValueError(
-                f"{name} has shape {record.shape}, but time must be first: it looks transposed"
-            )
-    if len(u) != len(y):
-        raise ValueError(
-            f"u and y must have the same number of steps, but have {len(u)} and {len(y)}"
-        )
-    du = u.shape[1]
-    dy = y.shape[1]
-    longest = MAX_STATES // du
-    horizon = as_count(min(longest, 1024) if horizon is None else horizon, "horizon", most=longest)
-    orders = _orders(
-        u, y, None if order is None else as_count(order, "order", most=MAX_STATES // (4 * dy))
-    )
+    logs = as_logs(u, y)
+    du = len(logs.u_scale)
+    most = MAX_STATES // du
+    horizon = as_count(most if horizon is None else horizon, "horizon", most=most)
+    order = None if order is None else as_count(order, "order", most=_MAX_ORDER)
+    check_length(logs.outputs, du, order or LEAST_ORDER)
+    check_frequencies(logs.bridged, order or LEAST_ORDER)
+    experiment = Experiment(logs.inputs, logs.outputs)
+    experiment.check_excitation()
+    first = int(experiment.feeds_back_at_once())
+    DEBUG.append((first, round(experiment.fastest_growth(),4)))
 
-    # In units of each channel's spread, so that the cut does not depend on the user's units.
-    u_scale = u.std(0)
-    y_scale = np.where(y.std(0) > 0, y.std(0), 1)
-    scaled = (u - u.mean(0)) / u_scale, (y - y.mean(0)) / y_scale
-    taps, last, error = _best_fit(*scaled, orders, horizon)
-    if last == 0:
+    found = [_response(logs, channel, first, order) for channel in range(len(logs.y_scale))]
+    taps, errors = np.transpose(found, (1, 3, 0, 2))
+    _check_response(taps, errors, most)
+
+    units = logs.y_scale[:, None] / logs.u_scale
+    sizes = np.linalg.norm(taps * units, 2, (1, 2))
+    error = _COVERAGE * np.linalg.norm(errors * units, 2, (1, 2)).sum()
+    last = min(horizon, _last_lag(taps, errors))
+    error += sizes[last + 1 :].sum()
+    markov = as_array(taps[: last + 1] * units, "markov")
+    # Rounding the taps to their dtype is an error too.
+    error += np.finfo(markov.dtype).eps * sizes.sum()
+    return IdentifiedModel(markov, as_array(error, "error"))
+
+
+def _response(logs: Logs, channel: int, first: int, order: int | None) -> np.ndarray:
+    """One output's taps and their typical errors. Lag 0 is tried too if `first` is 0."""
+    most = MAX_STATES // len(logs.u_scale)
+    longest = min(most, max(u.shape[1] for u in logs.inputs) // 2)
+    best, *rivals = fit_output(logs.of_output(channel), first, longest, order)
+    if best.model.support[:, 0].any():
+        direct = best
+        best, *rivals = Search(direct.records, 1, longest, order).fits()
+        _check_feedthrough(direct, best, logs, channel)
+        rivals.append(direct)
+    length = _FOLLOWED * most
+    return np.array([best.model.response(length), tap_errors(best, rivals, first, length)])
+
+
+def _check_feedthrough(direct: Fit, causal: Fit, logs: Logs, channel: int) -> None:
+    # An input that is predictable from its past lets later taps stand in for feedthrough.
+    gains = direct.model.numerator[:, 0]
+    unpredictable = np.concatenate([gains @ u for u in surprises(direct.records)]).std()
+    if excess(causal, direct) > SIGNIFICANT and unpredictable > _FEEDTHROUGH:
+        in_units = gains * logs.y_scale[channel] / logs.u_scale
+        raise ValueError(
+            f"y has direct feedthrough: channel {channel} responds to u in the same step, with "
+            f"gains {np.array2string(in_units, precision=3)}. Subtract that from y, or delay y by "
+            "a step, as in identify(u[1:], y[:-1])"
+        )
+
+
+def _check_response(taps: np.ndarray, errors: np.ndarray, most: int) -> None:
+    if not taps.any():
         raise ValueError(
             "y shows no response to u above its noise: record more steps, or use larger inputs"
         )
     sizes = np.linalg.norm(taps, axis=(1, 2))
-    if (
-        last == horizon
-        and horizon >= 64
-        and sizes[-horizon // 4 :].sum() > 0.99 * sizes[: horizon // 4].sum()
-    ):
+    if sizes[most + 1 :].sum() > sizes[: most + 1].sum():
         raise ValueError(
-            "the response of y to u does not decay, so the plant is unstable or integrates: "
-            "stabilise it and record the extra input as u, or use drc_ons_unknown with a "
-            "stabilising nominal controller"
+            f"the response of y to u does not decay within {most} steps. If the plant is unstable "
+            "or integrates, stabilise it and record the extra input as u, or use drc_ons_unknown "
+            "with a stabilising nominal controller. If it is only slow, sample it less often"
         )
-    units = y_scale[:, None] / u_scale[None]
-    return IdentifiedModel(
-        as_array(taps[: last + 1] * units, "markov"), as_array(error * units.max(), "error")
-    )
 
 
-def _best_fit(u: np.ndarray, y: np.ndarray, orders: range, horizon: int) -> list[np.ndarray]:
-    def fit(most: int) -> list[np.ndarray]:
-        found = in_float64(_fit, np.float64, u, y, orders[-1], np.minimum(orders, most), horizon)
-        return [np.asarray(part) for part in found]
+def _last_lag(taps: np.ndarray, errors: np.ndarray) -> int:
+    """Where to end the response, so that what is left out is small beside every entry's error."""
+    tails = np.cumsum(abs(taps[::-1]), 0)[::-1]
+    allowed = 0.1 * np.minimum(errors.sum(0), 0.1 * tails[0]) + 1e-9
+    return max(int((tails > allowed).any((1, 2)).sum()) - 1, 1)
 
-    fits = [fit(orders[-1])]
-    if fits[0][2] > 0.25 * np.linalg.norm(fits[0][0], axis=(1, 2)).sum():
-        # An input with few frequencies leaves a high order free to do anything at the others. Take
-        # the most certain of the models that, run freely, follow the record about as well as any.
-        fits += [fit(most) for most in (4, 6, 8, 12, 16, 24) if most in orders]
-    misses = np.array([(y - _convolve(taps, u))[len(y) // 2 :].std() for taps, _, _ in fits])
-    return min(
-        (fit for fit, miss in zip(fits, misses, strict=True) if miss <= 1.05 * misses.min()),
-        key=lambda fit: fit[2],
-    )
-
+DEBUG=[]
 
 def _convolve(taps: np.ndarray, u: np.ndarray) -> np.ndarray:
     return scipy.signal.fftconvolve(u[:, None], taps, axes=0)[: len(u)].sum(-1)
-
-
-@compiled
-def _fit(
-    u: Array, y: Array, order: int, choices: Array, horizon: int
-) -> tuple[Array, Array, Array]:
-    dy = y.shape[1]
-    open_loop = static_feedback(np.zeros((u.shape[1], y.shape[1])))
-    estimate = fit_loop(u, y, u, open_loop, order, choices, 2 * horizon)
-    taps, last = estimate.trusted(horizon, slice(dy))
-    return taps[:, :dy], last, estimate.error_up_to(last, slice(dy))
-
-
-def _orders(u: np.ndarray, y: np.ndarray, order: int | None) -> range:
-    """The model orders that the records are long and rich enough for."""
-    steps, du = u.shape
-    width = u.shape[1] + y.shape[1]
-    per_lag = _ROWS_PER_COEFFICIENT * width + 1
-    least = order or _LEAST_ORDER
-    most = min(order or _ORDER, steps // per_lag)
-    if most < least:
-        raise ValueError(
-            f"u and y are too short: they have {steps} steps, but order {least} needs "
-            f"{least * per_lag}"
-        )
-    if steps * most * width > _MAX_ENTRIES:
-        raise ValueError(
-            f"u and y are too long: the limit at this order is {_MAX_ENTRIES // (most * width):,} "
-            "steps"
-        )
-
-    def fresh(columns: np.ndarray) -> np.ndarray:
-        """Whether each column holds more than a trace of what the ones before it do not."""
-        centred = columns - columns.mean(0)
-        novel = abs(np.diag(np.linalg.qr(centred, mode="r")))
-        return novel > 1e-4 * np.linalg.norm(centred, axis=0) + 1e-12 * np.linalg.norm(
-            columns, axis=0
-        )
-
-    history = np.lib.stride_tricks.sliding_window_view(u, most, 0).mT.reshape(-1, most * du)
-    excited = int(np.cumprod(fresh(history)).sum()) // du
-    if excited < least:
-        raise ValueError(
-            f"u is poorly exciting: it supports a model of order {excited}, but order {least} is "
-            "needed. Use inputs that are independent of each other and hold many frequencies, "
-            "such as white noise"
-        )
-    if not fresh(np.concatenate([y, u], 1))[-du:].all():
-        raise ValueError(
-            "u is poorly exciting: it is a fixed feedback of y, so add an independent signal to it"
-        )
-    return range(order or 1, excited + 1)
