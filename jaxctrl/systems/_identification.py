@@ -10,7 +10,10 @@ from ._identifiability import LEAST_ORDER, Experiment, check_frequencies, check_
 from ._plant import MAX_STATES, LinearSystem
 from ._prediction_error import Fit
 from ._records import Logs, as_logs
-from ._structure import SIGNIFICANT, Search, excess, fit_output, surprises
+from ._structure import Search
+from ._criterion import SIGNIFICANT, excess
+from ._cleaning import fit_output
+from ._whitening import surprises
 from ._uncertainty import tap_errors
 
 _MAX_ORDER = 512
@@ -124,7 +127,7 @@ def _response(logs: Logs, channel: int, first: int, order: int | None) -> np.nda
 def _check_feedthrough(direct: Fit, causal: Fit, logs: Logs, channel: int) -> None:
     # An input that is predictable from its past lets later taps stand in for feedthrough.
     gains = direct.model.numerator[:, 0]
-    unpredictable = np.concatenate([gains @ u for u in surprises(direct.records)]).std()
+    unpredictable = np.concatenate([gains @ u for u in surprises([r.u for r in direct.records])]).std()
     if excess(causal, direct) > SIGNIFICANT and unpredictable > _FEEDTHROUGH:
         in_units = gains * logs.y_scale[channel] / logs.u_scale
         raise ValueError(

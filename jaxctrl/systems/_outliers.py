@@ -1,49 +1,45 @@
 """Finding the samples of y to disbelieve, which then count as gaps."""
 
-from collections.abc import Sequence
-
 import numpy as np
-import scipy.ndimage
-from jaxtyping import Float
+import scipy
+from jaxtyping import Bool, Float
 
-from ._prediction_error import Fit, Record, spread
-from ._regression import Whitener
+from ._box_jenkins import Run
+from ._regression import Signal, spread
+from ._whitening import Whitener
 
 _OUTLIER = 5.5  # Standard deviations.
+_SPIKE = 8.0
 
 
-def without_outliers(fit: Fit, records: Sequence[Record]) -> list[Record]:
-    """The records, with gaps where y is far from what the model and the samples around it say."""
-    cleaned = list(records)
-    taps = fit.model.whitening
-    limit = _OUTLIER * max(spread(fit.innovations), 1e-6)
-    for index, run in zip(fit.used, fit.runs, strict=True):
-        y = records[index].y.copy()
-        cleaned[index] = Record(records[index].u, y)
-        tail = y[run.start :]
-        disturbance = tail - run.output - run.offset
-        missing = np.isnan(tail)
-        for _ in range(8):
-            innovations = Whitener(taps, missing)(np.nan_to_num(disturbance)[None])[0]
-            blame = abs(np.convolve(innovations, taps[::-1])[len(taps) - 1 :]) / np.linalg.norm(taps)
-            worst = blame >= scipy.ndimage.maximum_filter1d(blame, 2 * len(taps) - 1)
-            wild = worst & (blame > limit) & ~missing
-            if not wild.any():
-                break
-            missing |= wild
-        tail[missing] = np.nan
-    return cleaned
+def outliers(run: Run, deviation: float) -> Bool[np.ndarray, " steps"]:
+    """Where y is far from what the model and the samples around it say."""
+    taps = run.model.whitening
+    disturbance = np.nan_to_num(run.disturbance)
+    limit = _OUTLIER * max(deviation, 1e-6)
+    ignored = ~run.measured
+    for _ in range(8):
+        innovations = Whitener(taps, ignored)(disturbance[None])[0]
+        # A wild sample leaves a copy of the whitening filter in the innovations.
+        matched = np.convolve(innovations, taps[::-1])[len(taps) - 1 :]
+        blame = abs(matched) / np.linalg.norm(taps)
+        worst = blame >= scipy.ndimage.maximum_filter1d(blame, 2 * len(taps) - 1)
+        wild = worst & (blame > limit) & ~ignored
+        if not wild.any():
+            break
+        ignored |= wild
+    return ignored & run.measured
 
 
 def without_spikes(
     u: Float[np.ndarray, "du steps"], y: Float[np.ndarray, "dy steps"]
 ) -> Float[np.ndarray, "dy steps"]:
     """y with gaps at the spikes that are far sharper than any in u, which needs no model."""
-    limit = max(8, 2 * max(_crests(signal).max() for signal in u))
+    limit = max(_SPIKE, 2 * max(_crests(signal).max() for signal in u))
     return np.array([np.where(_crests(signal) > limit, np.nan, signal) for signal in y])
 
 
-def _crests(signal: np.ndarray) -> np.ndarray:
+def _crests(signal: Signal) -> Signal:
     """Each sample's distance from the median of its neighbours, over the usual distance."""
     known = np.flatnonzero(np.isfinite(signal))
     sizes = np.zeros(len(signal))

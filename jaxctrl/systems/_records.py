@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Float
 
 from ..core._arrays import Values
+from ._box_jenkins import Record
 from ._outliers import without_spikes
-from ._prediction_error import NOISE_ORDER, Record
-from ._regression import Whitener, autoregression
+from ._whitening import NOISE_ORDER, Whitener, autoregression
 
 MAX_STEPS = 200_000
 MAX_CHANNELS = 32
@@ -26,9 +26,10 @@ class Logs(NamedTuple):
     outputs: list[Float[np.ndarray, "dy _"]]
     u_scale: Float[np.ndarray, " du"]
     y_scale: Float[np.ndarray, " dy"]
+    off: Float[np.ndarray, " du"]
 
     def of_output(self, channel: int) -> list[Record]:
-        return [Record(u, y[channel]) for u, y in zip(self.bridged, self.outputs, strict=True)]
+        return [Record(u, y[channel], self.off, np.ones((1, u.shape[1]))) for u, y in zip(self.bridged, self.outputs, strict=True)]
 
 
 def as_logs(u: Values, y: Values) -> Logs:
@@ -47,6 +48,7 @@ def as_logs(u: Values, y: Values) -> Logs:
                 f"u and y must have the same number of steps, but have {len(one_u)} and "
                 f"{len(one_y)}{where}"
             )
+    u_centre = np.nanmedian(np.concatenate(inputs), 0)
     inputs, u_scale = _standardised(inputs, "u")
     outputs, y_scale = _standardised(outputs, "y")
     pieces = [
@@ -58,7 +60,7 @@ def as_logs(u: Values, y: Values) -> Logs:
         raise ValueError("u has too many gaps: no stretch of it holds every input")
     inputs = [one_u for one_u, _ in pieces]
     outputs = [without_spikes(*piece) for piece in pieces]
-    return Logs(inputs, _bridged(inputs), outputs, u_scale, y_scale)
+    return Logs(inputs, _bridged(inputs), outputs, u_scale, y_scale, -u_centre / u_scale)
 
 
 def _as_records(values: Values, name: str) -> list[np.ndarray]:

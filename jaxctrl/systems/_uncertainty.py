@@ -7,9 +7,11 @@ import scipy.linalg
 import scipy.signal
 from jaxtyping import Float
 
-from ._prediction_error import Fit, Model, through_poles
-from ._regression import RESOLUTION, solve, triangular
-from ._structure import affordable, excess, widened
+from ._box_jenkins import Model
+from ._prediction_error import Fit
+from ._regression import RESOLUTION, solve, through_poles, triangular
+from ._criterion import affordable, excess
+from ._lags import widened
 
 _FOLDS = 6
 _DRAWS = 24

@@ -1,0 +1,53 @@
+"""Fitting one output, and fitting it again without the outliers and tones that the fit reveals."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ._box_jenkins import Record
+from ._outliers import outliers
+from ._prediction_error import Fit
+from ._regression import spread
+from ._structure import Search
+from ._tones import background, tones
+
+_PASSES = 3
+_WORTH_A_SEARCH = 0.9  # The share of the innovations' size that removing outliers must get under.
+
+
+def fit_output(records: Sequence[Record], first: int, longest: int, order: int | None) -> list[Fit]:
+    """The best model of one output, and then its rivals."""
+    fits = Search(records, first, longest, order).fits()
+    for _ in range(_PASSES - 1):
+        best = fits[0]
+        cleaner = Fit(best.model, _without_outliers(best)).rewhitened()
+        records = _with_tones(cleaner)
+        quieter = cleaner.innovations.std() < _WORTH_A_SEARCH * best.innovations.std()
+        if not quieter and _background_size(records) == _background_size(best.records):
+            break
+        fits = Search(records, first, longest, order).fits()
+    return fits
+
+
+def _without_outliers(fit: Fit) -> list[Record]:
+    records = list(fit.records)
+    deviation = spread(fit.innovations)
+    for index, run in zip(fit.used, fit.runs, strict=True):
+        wild = np.pad(outliers(run, deviation), (fit.model.skipped, 0))
+        records[index] = records[index]._replace(y=np.where(wild, np.nan, records[index].y))
+    return records
+
+
+def _with_tones(fit: Fit) -> list[Record]:
+    records = list(fit.records)
+    for index, run in zip(fit.used, fit.runs, strict=True):
+        record = records[index]
+        skipped = fit.model.skipped
+        # The transient is left in, as it may be what carries a tone.
+        frequencies = tones(record.y[skipped:] - run.forced, record.u[:, skipped:])
+        records[index] = record._replace(background=background(frequencies, len(record.y)))
+    return records
+
+
+def _background_size(records: Sequence[Record]) -> int:
+    return sum(len(record.background) for record in records)
