@@ -90,6 +90,8 @@ def random_case(seed):
     response = random_response(rng, plant, dy, du)
     before = 1500  # Steps that are not recorded, so that no record starts at rest.
     steps = before + rng.integers(1500, 5000)
+    if plant == "slow":
+        steps = before + (steps - before) // 5
 
     u = rng.normal(size=(steps, du))
     if drive == "coloured":
@@ -114,9 +116,9 @@ def random_case(seed):
         u[rng.random(u.shape) < 0.001] = np.nan
         for signal in (u, y):
             start = rng.integers(len(y))
-            signal[start : start + rng.integers(100)] = np.nan
+            signal[start : start + rng.integers(len(y) // 30)] = np.nan
     if flaw == "records":
         cuts = (len(u) * np.array([rng.uniform(0.2, 0.4), rng.uniform(0.6, 0.8)])).astype(int)
-        u = [part[50:] for part in np.split(u, cuts)][::-1]
-        y = [part[50:] + rng.normal(size=dy) for part in np.split(y, cuts)][::-1]
+        u = [part[20:] for part in np.split(u, cuts)][::-1]
+        y = [part[20:] + rng.normal(size=dy) for part in np.split(y, cuts)][::-1]
     return Case(u, y, response, kinds)

@@ -6,14 +6,15 @@ import numpy as np
 
 from ._box_jenkins import Model, Record, Run
 from ._prediction_error import Fit, usable_steps
-from ._regression import RESOLUTION, triangular
+from ._regression import triangular
 
 SIGNIFICANT = 25.0  # A chi-square that chance does not reach in a few thousand lags.
 FEW_TAPS = 48  # Beyond these, a numerator is a long response rather than a short formula.
 _MAX_COEFFICIENTS = 2560
 _MAX_ENTRIES = 2**26  # Of one regression.
 _SMALL_PRICE = 2.5
-_FREE_RUN = 0.0
+_FREE_RUN_WEIGHT = 12.0
+_GOOD_FREE_RUN = 0.05  # Of y's spread.
 
 
 def excess(fit: Fit, other: Fit) -> float:
@@ -61,9 +62,19 @@ def _penalty(fit: Fit) -> float:
     # Models are compared on the steps that both predict, so one must not win by skipping many.
     skipping = 0.5 * (len(fit.records) * model.skipped) ** 2 / _steps(fit.records)
     states = sum(_price_of_state(run, fit.variance) for run in fit.runs)
-    miss = np.concatenate([run.disturbance for run in fit.runs])
-    free_run = _FREE_RUN * np.log(np.nanvar(miss) + RESOLUTION**2)
-    return float(coefficients + places + skipping + states + free_run)
+    return float(coefficients + places + skipping + states + _implausibility(fit))
+
+
+def _implausibility(fit: Fit) -> float:
+    """Two prior beliefs about an experiment, which matter only when its records are short.
+
+    One step ahead, a slow response looks much like drift. So a model is favoured if its free run
+    follows y, and if it settles within the records.
+    """
+    straying = np.log(fit.free_run_miss**2 + _GOOD_FREE_RUN**2)
+    time_constants = 1 / np.maximum(1 - abs(np.roots(fit.model.denominator)), 1e-6)
+    lingering = np.log1p((4 * time_constants / _steps(fit.records)) ** 2).sum()
+    return float(_FREE_RUN_WEIGHT * straying + 2 * lingering)
 
 
 def _price_of_state(run: Run, variance: float) -> float:

@@ -11,6 +11,8 @@ from ._regression import RESOLUTION, Rows, Signal, solve, spread, stable, triang
 from ._whitening import NOISE_ORDER, autoregression
 
 _HUBER = 4.0  # Innovations beyond this many standard deviations count linearly.
+_WILD = 2.0  # Of y's spread. A miss counts for no more than this.
+_SETTLED = 4096  # Steps.
 _STEP_FRACTIONS = (1, 1 / 3, 1 / 10, 1 / 50)
 
 
@@ -37,6 +39,23 @@ class Fit:
     def variance(self) -> float:
         """That of the innovations, with the wild ones clipped."""
         return float(np.minimum(self.innovations**2, self.limit**2).mean()) + RESOLUTION**2
+
+    @cached_property
+    def free_run_miss(self) -> float:
+        """The RMS of the disturbance, and of any transient that the inputs cannot account for."""
+        miss = np.concatenate([run.disturbance[run.measured] for run in self.runs])
+        square = np.minimum(miss**2, _WILD**2).mean()
+        if self.model.unknown_states:
+            output = np.concatenate([run.output for run in self.runs])
+            square += np.mean((output - np.clip(output, *self._output_range())) ** 2)
+        return float(np.sqrt(square))
+
+    def _output_range(self) -> tuple[float, float]:
+        """The least and the most output that inputs within their recorded range can cause."""
+        inputs = np.hstack([record.u for record in self.records])
+        extremes = np.array([inputs.min(1), inputs.max(1)])
+        effects = extremes[:, :, None] * self.model.response(_SETTLED)
+        return effects.min(0).sum(), effects.max(0).sum()
 
     def regression(self, *, equation_error: bool = False) -> Rows:
         """That of `Run`, over all the records."""

@@ -71,7 +71,8 @@ class Search:
         if self.order is None and best.model.order > _HIGH_ORDER:
             return []
         fits = []
-        for start in (Start.STEADY, Start.OFF):
+        begin_off = all((record.u[:, 0] == record.off).all() for record in self.records)
+        for start in [Start.STEADY] if begin_off else [Start.STEADY, Start.OFF]:
             rising = []
             for fit in self._rising_orders(self.order or _LOW_ORDER, start):
                 rising.append(fit)

@@ -3,83 +3,90 @@
 from collections.abc import Sequence
 
 import numpy as np
-import scipy.linalg
-import scipy.signal
+import scipy
 from jaxtyping import Float
 
 from ._box_jenkins import Model
-from ._prediction_error import Fit
-from ._regression import RESOLUTION, solve, through_poles, triangular
 from ._criterion import affordable, excess
 from ._lags import widened
+from ._prediction_error import Fit
+from ._regression import RESOLUTION, Rows, solve, through_poles, triangular
 
 _FOLDS = 6
 _DRAWS = 24
-_PLAUSIBLE = 10.0  # A rival this far behind has a posterior probability under 1%.
+# A rival counts for less the further it is behind, and not at all past this. The posterior odds
+# fall far faster, but they take the model's form on trust.
+_RULED_OUT = 30.0
+
+Taps = Float[np.ndarray, "du length"]
 
 
-def tap_errors(
-    best: Fit, rivals: Sequence[Fit], first: int, length: int
-) -> Float[np.ndarray, "du length"]:
+def tap_errors(best: Fit, rivals: Sequence[Fit], first: int, length: int) -> Taps:
     """The typical error of each tap of the best model's response.
 
-    The choice of structure is uncertain too, so this is the largest over that model with more
-    taps, and the rivals that the data do not rule out.
+    The choice of structure is uncertain too. So the error is that of a model with more taps, or
+    the distance to a rival that the data do not rule out, whichever is larger.
     """
-    support = best.model.support.copy()
-    support[~support.any(1), 1] = True
-    richer = best.model.on(widened(support, 2 + int(support.sum(1).max()) // 8, first))
-    plausible = [fit for fit in rivals if excess(fit, best) < _PLAUSIBLE]
-    plausible.append(Fit(richer, best.records) if affordable(richer, best.records) else best)
+    errors = np.hypot(*_cross_validated(_with_more_taps(best, first), length))
     response = best.model.response(length)
-    errors = np.zeros(response.shape)
-    for fit in plausible:
-        shift, deviation = _linearised(fit, length)
-        distance = fit.model.response(length) - response
-        if fit is plausible[-1]:
-            distance += shift
-        errors = np.maximum(errors, np.hypot(distance, deviation))
+    for rival in rivals:
+        weight = np.clip(1 - excess(rival, best) / _RULED_OUT, 0, 1) ** 2
+        if weight:
+            errors = np.maximum(errors, weight * abs(rival.model.response(length) - response))
     return errors
 
 
-def _linearised(fit: Fit, length: int) -> tuple[np.ndarray, np.ndarray]:
+def _with_more_taps(fit: Fit, first: int) -> Fit:
+    support = fit.model.support.copy()
+    support[~support.any(1), 1] = True
+    margin = 2 + int(support.sum(1).max()) // 8
+    for wider in (widened(support, margin, first), support):
+        if affordable(fit.model.on(wider), fit.records):
+            return Fit(fit.model.on(wider), fit.records)
+    return fit
+
+
+def _cross_validated(fit: Fit, length: int) -> tuple[Taps, Taps]:
     """What one more step of fitting would add to each tap, and each tap's standard error.
 
-    The model is fitted again without each stretch of the data in turn. The standard error is the
-    larger of the spread of those fits, and of what their misses on the held-out stretches imply.
+    The model is fitted again, to first order, without each stretch of the data in turn. The
+    standard error is the larger of the spread of those fits, and of what their misses on the
+    held-out stretches imply.
     """
     model = fit.model
-    size = model.order + int(model.support.sum())
-    if not size:
-        return np.zeros((2, len(model.support), length))
+    if not model.size:
+        return model.response(length), model.response(length)
     folds = [triangular(part).T for part in np.array_split(fit.regression(), _FOLDS, 1)]
     factor = triangular(np.hstack(folds))
     root = factor[:-1, :-1]
     explained = factor[:-1, -1]
+    # The shifts and the draws are in coordinates in which the regressors are orthonormal.
     shifts = []
-    missed = 0.0
+    held_out_miss = 0.0
     for fold in folds:
         basis = solve(root, fold[:-1], transposed=True)
         miss = fold[-1] - explained @ basis
         # The ridge bounds the shift along a direction that only this stretch excites.
-        rest = 1.05 * np.eye(len(basis)) - basis @ basis.T
-        shifts.append(-scipy.linalg.cho_solve(scipy.linalg.cho_factor(rest), basis @ miss))
-        missed += np.sum((miss - shifts[-1] @ basis) ** 2)
-    deviation = np.sqrt(missed / len(fit.innovations)) + RESOLUTION
+        others = 1.05 * np.eye(len(basis)) - basis @ basis.T
+        shift = -scipy.linalg.cho_solve(scipy.linalg.cho_factor(others), basis @ miss)
+        held_out_miss += np.sum((miss - shift @ basis) ** 2)
+        shifts.append(shift)
+    deviation = np.sqrt(held_out_miss / len(fit.innovations)) + RESOLUTION
     draws = deviation * np.random.default_rng(0).standard_normal((_DRAWS, len(root)))
-    changes = solve(root, np.vstack([explained, shifts, draws]).T)[-size:].T
-    effects = _effects(model, changes, length)
-    jackknife = (_FOLDS - 1) * np.mean(effects[1 : 1 + _FOLDS] ** 2, 0)
-    in_theory = np.mean(effects[1 + _FOLDS :] ** 2, 0)
-    return effects[0], np.sqrt(np.maximum(in_theory, jackknife))
+    changes = solve(root, np.vstack([explained, shifts, draws]).T)[-model.size :].T
+    of_step, of_shifts, of_draws = np.split(_effects(model, changes, length), [1, 1 + _FOLDS])
+    jackknife = (_FOLDS - 1) * np.mean(of_shifts**2, 0)
+    in_theory = np.mean(of_draws**2, 0)
+    return of_step[0], np.sqrt(np.maximum(in_theory, jackknife))
 
 
-def _effects(model: Model, changes: np.ndarray, length: int) -> np.ndarray:
+def _effects(model: Model, changes: Rows, length: int) -> Float[np.ndarray, "_ du length"]:
     """What changes of F and B do to the response, to first order."""
     drives = np.zeros((len(changes), len(model.support), length))
     channels, lags = np.nonzero(model.support)
     drives[:, channels, lags] = changes[:, model.order :]
     if model.order:
         by_poles = np.pad(changes[:, None, : model.order], ((0, 0), (0, 0), (1, 0)))
-        drives -= scipy.signal.fftconvolve(by_poles, model.response(length)[None], axes=2)[..., :length]
+        response = model.response(length)[None]
+        drives -= scipy.signal.fftconvolve(by_poles, response, axes=2)[..., :length]
     return through_poles(model.denominator, drives)
