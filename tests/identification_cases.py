@@ -122,3 +122,36 @@ def random_case(seed):
         u = [part[20:] for part in np.split(u, cuts)][::-1]
         y = [part[20:] + rng.normal(size=dy) for part in np.split(y, cuts)][::-1]
     return Case(u, y, response, kinds)
+
+
+def heater_log(seed):
+    """A short log of two coupled heaters that radiate, in a draughty room, with coarse sensors."""
+    rng = np.random.default_rng(seed)
+    steps = rng.integers(400, 1200)
+    changes = np.cumsum(rng.random((steps, 2)) < 1 / rng.uniform(40, 120), 0)
+    u = np.take_along_axis(rng.uniform(0, 100, (steps, 2)), changes, 0)
+    u[: rng.integers(20)] = 0
+    draught = scipy.signal.lfilter([0.05], [1, -0.99], rng.normal(size=(steps, 2)), axis=0)
+    heater = sensor = np.full(2, 295.0 + rng.choice([0, 15]))
+    y = np.zeros((steps, 2))
+    for t in range(steps):
+        y[t] = sensor
+        loss = 0.005 * (heater - 295 - draught[t]) + 2.5e-11 * (heater**4 - 295.0**4)
+        sensor = sensor + (heater - sensor) / 18
+        heater = heater + [0.005, 0.003] * u[t] - loss + 0.002 * (heater[::-1] - heater)
+    return u, 0.32 * np.round((y + 0.1 * rng.normal(size=y.shape)) / 0.32)
+
+
+def free_run_miss(model, u, y):
+    """Each output's RMS miss over its standard deviation, with a fitted offset and initial state.
+
+    The state is that which any constant input leaves. A delay line's full state could fit anything.
+    """
+    u, y = (np.reshape(np.asarray(signal, float), (len(signal), -1)) for signal in (u, y))
+    response = np.asarray(model.markov, float)
+    miss = y - filtered(response, u)
+    steps = np.stack([filtered(response, np.ones(u.shape) * unit) for unit in np.eye(u.shape[1])])
+    for channel in range(y.shape[1]):
+        free = np.column_stack([np.ones(len(y)), *steps[:, :, channel]])
+        miss[:, channel] -= free @ np.linalg.lstsq(free, miss[:, channel])[0]
+    return miss.std(0) / y.std(0)

@@ -76,6 +76,11 @@ class Model(NamedTuple):
         """The number of initial states to fit in each record."""
         return self.order if self.start is Start.UNKNOWN else 0
 
+    @property
+    def time_constants(self) -> Signal:
+        """Those of the poles, in steps."""
+        return 1 / np.maximum(1 - abs(np.roots(self.denominator)), 1e-6)
+
     def on(self, support: Lags) -> "Model":
         return self._replace(numerator=self.numerator * support, support=support)
 

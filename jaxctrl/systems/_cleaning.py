@@ -15,9 +15,9 @@ _PASSES = 3
 _WORTH_A_SEARCH = 0.9  # The share of the innovations' size that removing outliers must get under.
 
 
-def fit_output(records: Sequence[Record], first: int, longest: int, order: int | None) -> list[Fit]:
+def fit_output(records: Sequence[Record], longest: int, order: int | None) -> list[Fit]:
     """The best model of one output, and then its rivals."""
-    fits = Search(records, first, longest, order).fits()
+    fits = Search(records, longest, order).fits()
     for _ in range(_PASSES - 1):
         best = fits[0]
         cleaner = Fit(best.model, _without_outliers(best)).rewhitened()
@@ -25,7 +25,7 @@ def fit_output(records: Sequence[Record], first: int, longest: int, order: int |
         quieter = cleaner.innovations.std() < _WORTH_A_SEARCH * best.innovations.std()
         if not quieter and _background_size(records) == _background_size(best.records):
             break
-        fits = Search(records, first, longest, order).fits()
+        fits = Search(records, longest, order).fits()
     return fits
 
 

@@ -13,8 +13,6 @@ FEW_TAPS = 48  # Beyond these, a numerator is a long response rather than a shor
 _MAX_COEFFICIENTS = 2560
 _MAX_ENTRIES = 2**26  # Of one regression.
 _SMALL_PRICE = 2.5
-_FREE_RUN_WEIGHT = 12.0
-_GOOD_FREE_RUN = 0.05  # Of y's spread.
 
 
 def excess(fit: Fit, other: Fit) -> float:
@@ -62,19 +60,7 @@ def _penalty(fit: Fit) -> float:
     # Models are compared on the steps that both predict, so one must not win by skipping many.
     skipping = 0.5 * (len(fit.records) * model.skipped) ** 2 / _steps(fit.records)
     states = sum(_price_of_state(run, fit.variance) for run in fit.runs)
-    return float(coefficients + places + skipping + states + _implausibility(fit))
-
-
-def _implausibility(fit: Fit) -> float:
-    """Two prior beliefs about an experiment, which matter only when its records are short.
-
-    One step ahead, a slow response looks much like drift. So a model is favoured if its free run
-    follows y, and if it settles within the records.
-    """
-    straying = np.log(fit.free_run_miss**2 + _GOOD_FREE_RUN**2)
-    time_constants = 1 / np.maximum(1 - abs(np.roots(fit.model.denominator)), 1e-6)
-    lingering = np.log1p((4 * time_constants / _steps(fit.records)) ** 2).sum()
-    return float(_FREE_RUN_WEIGHT * straying + 2 * lingering)
+    return float(coefficients + places + skipping + states)
 
 
 def _price_of_state(run: Run, variance: float) -> float:

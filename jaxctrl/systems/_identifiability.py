@@ -1,11 +1,15 @@
-"""What a joint autoregression of u and y says about the experiment, before any model is fitted."""
+"""The experiments that `identify` refuses, each by name."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
 
-from ._regression import solve, triangular
+from ._box_jenkins import Record
+from ._criterion import SIGNIFICANT
+from ._prediction_error import Fit, refined
+from ._regression import Rows, solve, triangular
+from ._whitening import surprises
 
 LEAST_ORDER = 6
 _MOST_ORDER = 16
@@ -13,31 +17,46 @@ _MOST_ROWS = 20_000
 _ROWS_PER_COEFFICIENT = 4
 _MOST_COEFFICIENTS = 512
 _FLOOR = 1e-7  # Of a channel's spread: what a float32 log cannot resolve.
+_FEEDTHROUGH = 0.02  # Of y's spread. Any less is counted in `error` rather than refused.
+_STABILISE = (
+    "stabilise it and record the extra input as u, or use drc_ons_unknown with a stabilising "
+    "nominal controller"
+)
+
+Windows = Float[np.ndarray, "_ _ _"]  # (lag, channel, stretch)
 
 
 class Experiment:
-    """The records' unbroken stretches, of as many lags as the gaps and the length allow."""
+    """What a joint autoregression of u and y says, before any model is fitted."""
 
-    def __init__(
-        self,
-        inputs: Sequence[Float[np.ndarray, "du _"]],
-        outputs: Sequence[Float[np.ndarray, "dy _"]],
-    ):
+    def __init__(self, inputs: Sequence[Rows], outputs: Sequence[Rows]) -> None:
         self.dy = len(outputs[0])
         self.du = len(inputs[0])
-        self.windows = _stretches([np.vstack(pair) for pair in zip(outputs, inputs, strict=True)])
-        self.order = len(self.windows) - 1
-        self.y = self.windows[:, : self.dy]
-        self.u = self.windows[:, self.dy :]
+        windows = _longest_windows([np.vstack(pair) for pair in zip(outputs, inputs, strict=True)])
+        self.count = windows.shape[2]
+        self.past = windows[1:]
+        self.past_u = windows[1:, self.dy :]
+        self.y = windows[:1, : self.dy]
+        self.u = windows[:1, self.dy :]
 
     def check_excitation(self) -> None:
         """Refuse an input that is nothing but feedback."""
-        alone = np.diag(_factor(self.u[1:], self.u[:1]))[-self.du :]
-        given_y = np.diag(_factor(self.windows[1:], self.y[:1], self.u[:1]))[-self.du :]
-        if (abs(given_y) + _FLOOR * self.u.shape[2] ** 0.5 < 1e-3 * abs(alone)).any():
+        novel = abs(np.diag(_factor(self.past_u, self.u))[-self.du :])
+        novel_given_y = abs(np.diag(_factor(self.past, self.y, self.u))[-self.du :])
+        if (novel_given_y + _FLOOR * self.count**0.5 < 1e-3 * novel).any():
             raise ValueError(
                 "u is poorly exciting: it is a fixed feedback of y, so add an independent signal "
                 "to it. (A y with direct feedthrough and no noise looks the same.)"
+            )
+
+    def check_stability(self) -> None:
+        """Refuse a plant that only feedback kept from diverging."""
+        growth = self._fastest_growth()
+        # Drift and tones have poles on the unit circle, which come out a little to either side.
+        if growth > 1.002 + 10 / max(self.count, 1):
+            raise ValueError(
+                f"the response of y to u does not decay: the plant is unstable, with a pole of "
+                f"size {growth:.3f}. To control it, {_STABILISE}"
             )
 
     def feeds_back_at_once(self) -> bool:
@@ -45,40 +64,24 @@ class Experiment:
 
         With enough lags both accounts fit equally well, so the one that needs fewer is believed.
         """
-        past = self.windows[1:]
         nothing = self.u[:0]
-        u_first = min(_cost(self.u[0], nothing, lags) for lags in (past, self.u[1:]))
-        u_first += _cost(self.y[0], self.u[:1], past)
-        y_first = _cost(self.y[0], nothing, past) + _cost(self.u[0], self.y[:1], past)
+        u_first = min(_cost(self.u, nothing, past) for past in (self.past, self.past_u))
+        u_first += _cost(self.y, self.u, self.past)
+        y_first = _cost(self.y, nothing, self.past) + _cost(self.u, self.y, self.past)
         return y_first < u_first
 
-    def fastest_growth(self) -> float:
-        """The size of the largest pole of y's autoregression on the past of y and u."""
-        if not self.order:
+    def _fastest_growth(self) -> float:
+        """The size of the largest pole of y's regression on the past of y and u."""
+        if not len(self.past):
             return 0.0
-        factor = _factor(self.windows[1:], self.y[:1])
+        factor = _factor(self.past, self.y)
         blocks = solve(factor[: -self.dy, : -self.dy], factor[: -self.dy, -self.dy :])
-        on_y = blocks.reshape(self.order, -1, self.dy)[:, : self.dy].reshape(-1, self.dy)
+        on_y = blocks.reshape(len(self.past), -1, self.dy)[:, : self.dy].reshape(-1, self.dy)
         companion = np.hstack([on_y, np.eye(len(on_y), len(on_y) - self.dy)])
         return float(abs(np.linalg.eigvals(companion)).max())
 
 
-def check_frequencies(inputs: Sequence[Float[np.ndarray, "du _"]], least: int) -> None:
-    """Refuse inputs whose last `least` values are linearly dependent."""
-    rows = _windows(inputs, least)
-    rows = rows.reshape(-1, rows.shape[2])
-    novel = abs(np.diag(triangular(rows)))
-    fresh = novel > 1e-4 * np.linalg.norm(rows, axis=1) + _FLOOR
-    excited = int(np.cumprod(fresh).sum()) // len(inputs[0])
-    if excited < least:
-        raise ValueError(
-            f"u is poorly exciting: it supports a model of order {excited}, but order {least} is "
-            "needed. Use inputs that are independent of each other and hold many frequencies, "
-            "such as white noise"
-        )
-
-
-def check_length(outputs: Sequence[Float[np.ndarray, "dy _"]], du: int, least: int) -> None:
+def check_length(outputs: Sequence[Rows], du: int, least: int) -> None:
     """Refuse records with too few measured outputs for a model of the `least` order."""
     width = du + len(outputs[0])
     needed = least * (_ROWS_PER_COEFFICIENT * width + 1)
@@ -89,19 +92,77 @@ def check_length(outputs: Sequence[Float[np.ndarray, "dy _"]], du: int, least: i
         )
 
 
-def _windows(records: Sequence[np.ndarray], length: int) -> np.ndarray:
-    """Stretches without gaps, as (lag, channel, stretch), less each record's mean."""
+def check_frequencies(inputs: Sequence[Rows], least: int) -> None:
+    """Refuse inputs whose last `least` values are linearly dependent."""
+    du = len(inputs[0])
+    rows = _windows(inputs, least).reshape(least * du, -1)
+    novel = abs(np.diag(triangular(rows)))
+    fresh = novel > 1e-4 * np.linalg.norm(rows, axis=1) + _FLOOR
+    excited = int(np.cumprod(fresh).sum()) // du
+    if excited < least:
+        raise ValueError(
+            f"u is poorly exciting: it supports a model of order {excited}, but order {least} is "
+            "needed. Use inputs that are independent of each other and hold many frequencies, "
+            "such as white noise"
+        )
+
+
+def check_feedthrough(
+    best: Fit, originals: Sequence[Record], channel: int, units: Float[np.ndarray, " du"]
+) -> None:
+    """Refuse an output that a tap at lag 0 explains clearly better."""
+    # Feedthrough of an input that seldom changes looks like outliers, so those are put back.
+    pairs = zip(best.records, originals, strict=True)
+    records = [record._replace(y=original.y) for record, original in pairs]
+    support = best.model.support.copy()
+    support[:, : 2 + best.model.order] = True
+    causal = Fit(best.model.on(support & (np.arange(support.shape[1]) > 0)), records)
+    direct = Fit(best.model.on(support), records)
+    if direct.step()[1] < SIGNIFICANT:
+        return
+    direct = refined(direct, 8)
+    gains = direct.model.numerator[:, 0]
+    # Later taps can stand in for the feedthrough of an input that its own past predicts.
+    unpredictable = np.hstack(surprises([record.u for record in originals]))
+    if (gains @ unpredictable).std() < _FEEDTHROUGH:
+        return
+    if refined(causal, 8).misfit_over(direct) > SIGNIFICANT + 2 * len(gains):
+        raise ValueError(
+            f"y has direct feedthrough: channel {channel} responds to u in the same step, with "
+            f"gains {np.array2string(gains * units, precision=3)}. Subtract that from y, or delay "
+            "y by a step, as in identify(u[1:], y[:-1])"
+        )
+
+
+def check_response(taps: Float[np.ndarray, "taps dy du"], most: int) -> None:
+    """Refuse a response that is absent, or that lies mostly beyond lag `most`."""
+    if not taps.any():
+        raise ValueError(
+            "y shows no response to u above its noise: record more steps, or use larger inputs"
+        )
+    sizes = np.linalg.norm(taps, axis=(1, 2))
+    if sizes[most + 1 :].sum() > sizes[: most + 1].sum():
+        raise ValueError(
+            f"the response of y to u does not decay within {most} steps. If the plant is unstable "
+            f"or integrates, {_STABILISE}. If it is only slow, sample it less often"
+        )
+
+
+def _windows(records: Sequence[Rows], length: int) -> Windows:
+    """Stretches without gaps, newest sample first, less each record's mean."""
     parts = [np.zeros((length, len(records[0]), 0))]
     stride = -(-sum(record.shape[1] for record in records) // _MOST_ROWS)
     for record in records:
-        if record.shape[1] >= length:
-            view = np.lib.stride_tricks.sliding_window_view(record, length, 1)[:, ::stride, ::-1]
-            whole = view[:, np.isfinite(view).all((0, 2))].transpose(2, 0, 1)
-            parts += [whole - whole.mean(2, keepdims=True)] if whole.size else []
+        if record.shape[1] < length:
+            continue
+        view = np.lib.stride_tricks.sliding_window_view(record, length, 1)[:, ::stride, ::-1]
+        unbroken = view[:, np.isfinite(view).all((0, 2))].transpose(2, 0, 1)
+        if unbroken.size:
+            parts.append(unbroken - unbroken.mean(2, keepdims=True))
     return np.concatenate(parts, 2)
 
 
-def _stretches(records: Sequence[np.ndarray]) -> np.ndarray:
+def _longest_windows(records: Sequence[Rows]) -> Windows:
     """The longest windows of which the gaps leave enough."""
     width = len(records[0])
     order = min(_MOST_ORDER, _MOST_COEFFICIENTS // width)
@@ -112,18 +173,19 @@ def _stretches(records: Sequence[np.ndarray]) -> np.ndarray:
         order //= 2
 
 
-def _factor(*blocks: np.ndarray) -> np.ndarray:
+def _factor(*blocks: Windows) -> Rows:
     rows = [block.reshape(block.shape[0] * block.shape[1], block.shape[2]) for block in blocks]
     return triangular(np.vstack(rows))
 
 
-def _cost(target: np.ndarray, present: np.ndarray, past: np.ndarray) -> float:
+def _cost(target: Windows, present: Windows, past: Windows) -> float:
     """Schwarz's criterion for predicting the target, at the best number of lags."""
-    channels, count = target.shape
-    loadings = _factor(present, past, target[None])[:, -channels:]
+    _, channels, count = target.shape
+    loadings = _factor(present, past, target)[:, -channels:]
+    floor = count * _FLOOR**2 * np.eye(channels)
     costs = []
     for order in range(len(past) + 1):
         used = len(present) * present.shape[1] + order * past.shape[1]
-        covariance = loadings[used:].T @ loadings[used:] + count * _FLOOR**2 * np.eye(channels)
-        costs.append(count * np.linalg.slogdet(covariance)[1] + np.log(count + 1) * used * channels)
+        misfit = count * np.linalg.slogdet(loadings[used:].T @ loadings[used:] + floor)[1]
+        costs.append(misfit + np.log(count + 1) * used * channels)
     return float(min(costs))

@@ -2,24 +2,30 @@
 
 import equinox as eqx
 import numpy as np
-import scipy.signal
+import scipy
 from jaxtyping import Array, Float
 
+from .._backend import is_traced
 from ..core._arrays import Values, as_array, as_count, as_record
-from ._identifiability import LEAST_ORDER, Experiment, check_frequencies, check_length
-from ._plant import MAX_STATES, LinearSystem
-from ._prediction_error import Fit
-from ._records import Logs, as_logs
-from ._structure import Search
-from ._criterion import SIGNIFICANT, excess
 from ._cleaning import fit_output
-from ._whitening import surprises
+from ._identifiability import (
+    LEAST_ORDER,
+    Experiment,
+    check_feedthrough,
+    check_frequencies,
+    check_length,
+    check_response,
+)
+from ._plant import MAX_STATES, LinearSystem
+from ._realisation import SHORT, compact, delay_line
+from ._records import as_logs
 from ._uncertainty import tap_errors
 
-_MAX_ORDER = 512
+_MAX_ORDER = 64
 _COVERAGE = 2.5  # Standard errors in `error`.
 _FOLLOWED = 6  # Responses are followed this many times as far as the longest horizon.
-_FEEDTHROUGH = 0.02  # Of y's spread. Any less is counted in `error` rather than refused.
+
+Taps = Float[np.ndarray, "taps dy du"]
 
 
 class IdentifiedModel(eqx.Module):
@@ -27,8 +33,8 @@ class IdentifiedModel(eqx.Module):
 
     Attributes:
         markov: The impulse response, of shape (taps, dy, du).
-        error: An estimate of the sum over all lags of the norm of its error. A filter of radius
-            under 1 / error keeps the loop stable.
+        error: An estimate, on the high side, of the sum over all lags of the norm of its error. A
+            filter of radius under 1 / error keeps the loop stable.
     """
 
     markov: Float[Array, "taps dy du"]
@@ -36,15 +42,22 @@ class IdentifiedModel(eqx.Module):
 
     @property
     def horizon(self) -> int:
+        """The longest lag."""
         return len(self.markov) - 1
 
     def as_system(self) -> LinearSystem:
-        """The same response as a plant whose state is the last `horizon` inputs."""
-        taps, dy, du = self.markov.shape
-        size = (taps - 1) * du
-        dtype = self.markov.dtype
-        C = self.markov[1:].swapaxes(0, 1).reshape(dy, size)
-        return LinearSystem(np.eye(size, k=-du, dtype=dtype), np.eye(size, du, dtype=dtype), C)
+        """Give the same response as a plant.
+
+        Returns:
+            A plant whose state is the last `horizon` inputs. If that takes over 128 states and far
+            fewer give the same taps to 0.01%, a balanced plant with those, whose response dies away
+            after `horizon` rather than stopping.
+        """
+        if self.horizon * self.markov.shape[2] > SHORT and not is_traced(self):
+            matrices = compact(np.asarray(self.markov), float(self.error))
+            if matrices is not None:
+                return LinearSystem(*matrices)
+        return LinearSystem(*delay_line(self.markov))
 
     def predict(self, u: Values) -> Float[np.ndarray, "steps dy"]:
         """Run the model from rest.
@@ -59,7 +72,8 @@ class IdentifiedModel(eqx.Module):
         du = self.markov.shape[2]
         if u.shape[1] != du:
             raise ValueError(f"u must have shape (steps, {du}), but has shape {u.shape}")
-        return _convolve(np.asarray(self.markov, float), u)
+        taps = np.asarray(self.markov, float)
+        return scipy.signal.fftconvolve(u[:, None], taps, axes=0)[: len(u)].sum(-1)
 
 
 def identify(
@@ -67,15 +81,23 @@ def identify(
 ) -> IdentifiedModel:
     """Estimate a stable plant's response from records in which u[t] first affects y[t + 1].
 
+    Dead times, offsets, initial states, tones and outliers in y are found from the data.
+
     Args:
-        u: The inputs, with time first.
-        y: The outputs, with time first.
-        order: How many past inputs and outputs predict the next output. By default the data
-            decide, up to 32.
-        horizon: The longest lag to keep. The response ends sooner if it sinks into its own error.
+        u: The inputs, with time first, or a list of such arrays for several records. NaN marks a
+            gap.
+        y: The outputs, likewise.
+        order: How many past outputs, and inputs after their dead time, predict each output. By
+            default the data decide.
+        horizon: The longest lag to keep, up to 2048 / du. The response ends sooner if it sinks into
+            its own error. What is cut off counts towards the error.
 
     Returns:
         The model, with an estimate of its error.
+
+    Raises:
+        ValueError: If the records are too short or poorly excited, or show direct feedthrough, an
+            unstable plant or no response.
 
     Examples:
         >>> u, noise = np.random.default_rng(0).normal(size=(2, 1000))
@@ -92,72 +114,40 @@ def identify(
     check_frequencies(logs.bridged, order or LEAST_ORDER)
     experiment = Experiment(logs.inputs, logs.outputs)
     experiment.check_excitation()
-    first = int(experiment.feeds_back_at_once())
-    DEBUG.append((first, round(experiment.fastest_growth(),4)))
+    experiment.check_stability()
+    # Under feedback, y[t] and u[t] are related whether or not the plant has feedthrough.
+    first_lag = int(experiment.feeds_back_at_once())
+    longest = min(most, max(record.shape[1] for record in logs.inputs) // 2)
 
-    found = [_response(logs, channel, first, order) for channel in range(len(logs.y_scale))]
-    taps, errors = np.transpose(found, (1, 3, 0, 2))
-    _check_response(taps, errors, most)
+    responses = []
+    errors = []
+    for channel in range(len(logs.y_scale)):
+        records = logs.of_output(channel)
+        best, *rivals = fit_output(records, longest, order)
+        if first_lag == 0:
+            check_feedthrough(best, records, channel, logs.units[channel])
+        responses.append(best.model.response(_FOLLOWED * most).T)
+        errors.append(tap_errors(best, rivals, first_lag, _FOLLOWED * most).T)
+    taps = np.stack(responses, 1)
+    check_response(taps, most)
+    return _truncated(taps, np.stack(errors, 1), logs.units, horizon)
 
-    units = logs.y_scale[:, None] / logs.u_scale
-    sizes = np.linalg.norm(taps * units, 2, (1, 2))
-    error = _COVERAGE * np.linalg.norm(errors * units, 2, (1, 2)).sum()
+
+def _truncated(
+    taps: Taps, errors: Taps, units: Float[np.ndarray, "dy du"], horizon: int
+) -> IdentifiedModel:
+    """The model in the user's units, with the taps that it leaves out counted as error."""
     last = min(horizon, _last_lag(taps, errors))
-    error += sizes[last + 1 :].sum()
     markov = as_array(taps[: last + 1] * units, "markov")
-    # Rounding the taps to their dtype is an error too.
-    error += np.finfo(markov.dtype).eps * sizes.sum()
+    sizes = np.linalg.norm(taps * units, 2, (1, 2))
+    uncertainty = _COVERAGE * np.linalg.norm(errors * units, 2, (1, 2)).sum()
+    rounding = np.finfo(markov.dtype).eps * sizes.sum()
+    error = uncertainty + sizes[last + 1 :].sum() + rounding
     return IdentifiedModel(markov, as_array(error, "error"))
 
 
-def _response(logs: Logs, channel: int, first: int, order: int | None) -> np.ndarray:
-    """One output's taps and their typical errors. Lag 0 is tried too if `first` is 0."""
-    most = MAX_STATES // len(logs.u_scale)
-    longest = min(most, max(u.shape[1] for u in logs.inputs) // 2)
-    best, *rivals = fit_output(logs.of_output(channel), first, longest, order)
-    if best.model.support[:, 0].any():
-        direct = best
-        best, *rivals = Search(direct.records, 1, longest, order).fits()
-        _check_feedthrough(direct, best, logs, channel)
-        rivals.append(direct)
-    length = _FOLLOWED * most
-    return np.array([best.model.response(length), tap_errors(best, rivals, first, length)])
-
-
-def _check_feedthrough(direct: Fit, causal: Fit, logs: Logs, channel: int) -> None:
-    # An input that is predictable from its past lets later taps stand in for feedthrough.
-    gains = direct.model.numerator[:, 0]
-    unpredictable = np.concatenate([gains @ u for u in surprises([r.u for r in direct.records])]).std()
-    if excess(causal, direct) > SIGNIFICANT and unpredictable > _FEEDTHROUGH:
-        in_units = gains * logs.y_scale[channel] / logs.u_scale
-        raise ValueError(
-            f"y has direct feedthrough: channel {channel} responds to u in the same step, with "
-            f"gains {np.array2string(in_units, precision=3)}. Subtract that from y, or delay y by "
-            "a step, as in identify(u[1:], y[:-1])"
-        )
-
-
-def _check_response(taps: np.ndarray, errors: np.ndarray, most: int) -> None:
-    if not taps.any():
-        raise ValueError(
-            "y shows no response to u above its noise: record more steps, or use larger inputs"
-        )
-    sizes = np.linalg.norm(taps, axis=(1, 2))
-    if sizes[most + 1 :].sum() > sizes[: most + 1].sum():
-        raise ValueError(
-            f"the response of y to u does not decay within {most} steps. If the plant is unstable "
-            "or integrates, stabilise it and record the extra input as u, or use drc_ons_unknown "
-            "with a stabilising nominal controller. If it is only slow, sample it less often"
-        )
-
-
-def _last_lag(taps: np.ndarray, errors: np.ndarray) -> int:
+def _last_lag(taps: Taps, errors: Taps) -> int:
     """Where to end the response, so that what is left out is small beside every entry's error."""
     tails = np.cumsum(abs(taps[::-1]), 0)[::-1]
-    allowed = 0.1 * np.minimum(errors.sum(0), 0.1 * tails[0]) + 1e-9
+    allowed = 0.1 * np.minimum(errors.sum(0), 0.05 * tails[0]) + 1e-9
     return max(int((tails > allowed).any((1, 2)).sum()) - 1, 1)
-
-DEBUG=[]
-
-def _convolve(taps: np.ndarray, u: np.ndarray) -> np.ndarray:
-    return scipy.signal.fftconvolve(u[:, None], taps, axes=0)[: len(u)].sum(-1)

@@ -27,14 +27,14 @@ _STRETCHES = {0: 2 * SIGNIFICANT, 4: 2 * SIGNIFICANT, 16: 9.0, 64: 9.0}
 _FALSE_ALARM = 1e-6
 
 
-def widened(support: Lags, by: int, first: int) -> Lags:
+def widened(support: Lags, by: int, first: int = 1) -> Lags:
     """The lags within `by` of these, from lag `first` on."""
     wider = scipy.ndimage.maximum_filter1d(support, 2 * by + 1, mode="constant")
     wider[:, :first] = False
     return wider
 
 
-def evidence(fit: Fit, surprises: Sequence[Rows], first: int) -> Float[np.ndarray, "du lags"]:
+def evidence(fit: Fit, surprises: Sequence[Rows]) -> Float[np.ndarray, "du lags"]:
     """For each lag, a chi-square of one degree if the input there tells nothing of the miss."""
     sums = np.zeros(fit.model.support.shape)
     energies = np.full(sums.shape, RESOLUTION**2)
@@ -46,19 +46,19 @@ def evidence(fit: Fit, surprises: Sequence[Rows], first: int) -> Float[np.ndarra
         for channel, surprise in enumerate(surprises[index]):
             sums[channel] += correlations(miss[None], surprise, longest)[0]
             energies[channel] += abs(correlations(measured[None], surprise**2, longest)[0])
-    sums[:, :first] = 0
+    sums[:, 0] = 0
     return sums**2 / (energies * fit.variance)
 
 
-def unexplained(fit: Fit, surprises: Sequence[Rows], first: int) -> Lags:
+def unexplained(fit: Fit, surprises: Sequence[Rows]) -> Lags:
     """The stretches of lags, short or long, at which the input still tells of the miss."""
-    chi_squares = evidence(fit, surprises, first)
+    chi_squares = evidence(fit, surprises)
     found = np.zeros(chi_squares.shape, bool)
     for radius, cap in _STRETCHES.items():
         width = 2 * radius + 1
         means = scipy.ndimage.uniform_filter1d(np.minimum(chi_squares, cap), width, mode="constant")
         significant = width * means > scipy.special.chdtri(width, _FALSE_ALARM)
-        found |= widened(significant, radius + 2, first)
+        found |= widened(significant, radius + 2)
     return found
 
 

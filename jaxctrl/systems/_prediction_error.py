@@ -11,6 +11,9 @@ from ._regression import RESOLUTION, Rows, Signal, solve, spread, stable, triang
 from ._whitening import NOISE_ORDER, autoregression
 
 _HUBER = 4.0  # Innovations beyond this many standard deviations count linearly.
+_STRAYING_WEIGHT = 20.0
+_SLOWNESS_WEIGHT = 12.0
+_GOOD_FREE_RUN = 0.1  # Of y's spread.
 _WILD = 2.0  # Of y's spread. A miss counts for no more than this.
 _SETTLED = 4096  # Steps.
 _STEP_FRACTIONS = (1, 1 / 3, 1 / 10, 1 / 50)
@@ -49,6 +52,17 @@ class Fit:
             output = np.concatenate([run.output for run in self.runs])
             square += np.mean((output - np.clip(output, *self._output_range())) ** 2)
         return float(np.sqrt(square))
+
+    @cached_property
+    def _implausibility(self) -> float:
+        """Two prior beliefs about an experiment, which matter only when its records are short.
+
+        One step ahead, a slow response looks much like drift. So a model is favoured if its free
+        run follows y, and if it settles within the records.
+        """
+        straying = np.log(self.free_run_miss**2 + _GOOD_FREE_RUN**2)
+        slowness = np.minimum(2 * self.model.time_constants / len(self._predicted), 32)
+        return float(_STRAYING_WEIGHT * straying + _SLOWNESS_WEIGHT * np.log1p(slowness**2).sum())
 
     def _output_range(self) -> tuple[float, float]:
         """The least and the most output that inputs within their recorded range can cause."""
@@ -92,7 +106,7 @@ class Fit:
         return Fit(self.model._replace(whitening=whitening), self.records)
 
     def misfit_over(self, other: "Fit") -> float:
-        """The excess in minus twice the log likelihood, on the steps that both models predict."""
+        """The excess in minus twice the log posterior, on the steps that both models predict."""
         shared = self._predicted & other._predicted
         limit = max(self.limit, other.limit)
         return self._misfit(shared, limit) - other._misfit(shared, limit)
@@ -107,7 +121,8 @@ class Fit:
         allowance = 2 * loss / count * (measured[~shared].sum() + 2)
         loss += max(losses[~shared].sum() - allowance, 0)
         opening_volume = sum(run.whitener.opening_volume for run in self.runs)
-        return float(count * np.log(loss) + gap_volume[shared].sum() + opening_volume)
+        volume = gap_volume[shared].sum() + opening_volume
+        return float(count * np.log(loss) + volume + self._implausibility)
 
     @cached_property
     def _predicted(self) -> Bool[np.ndarray, " steps"]:

@@ -26,7 +26,12 @@ class Logs(NamedTuple):
     outputs: list[Float[np.ndarray, "dy _"]]
     u_scale: Float[np.ndarray, " du"]
     y_scale: Float[np.ndarray, " dy"]
-    off: Float[np.ndarray, " du"]
+    off: Float[np.ndarray, " du"]  # The user's u = 0.
+
+    @property
+    def units(self) -> Float[np.ndarray, "dy du"]:
+        """What turns a response between these records into one in the user's units."""
+        return self.y_scale[:, None] / self.u_scale
 
     def of_output(self, channel: int) -> list[Record]:
         return [Record(u, y[channel], self.off, np.ones((1, u.shape[1]))) for u, y in zip(self.bridged, self.outputs, strict=True)]

@@ -14,17 +14,19 @@ from ._whitening import surprises
 _ORDERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LOW_ORDER = 4  # Up to here a fit is cheap, and its dead time is still in doubt.
 _HIGH_ORDER = 8  # From here on, plain taps may do better than more poles.
+_HOPELESS = 200.0  # An excess that the wrong start has, and more poles will not remove.
+_MANY = 30  # Time constants in a record, past which its start hardly matters.
+_SLOW_RATES = np.array([5, 40])  # Of the poles of a first guess, in decays per record.
 _NEARBY = 32  # Lags: how far past its present dead time a model of order over 2 looks.
 
 
 class Search:
-    """Finds models for one output, with a numerator between lags `first` and `longest`."""
+    """Finds models for one output, with a numerator between lags 1 and `longest`."""
 
     def __init__(
-        self, records: Sequence[Record], first: int, longest: int, order: int | None
+        self, records: Sequence[Record], longest: int, order: int | None
     ) -> None:
         self.records = records
-        self.first = first
         self.longest = longest
         self.order = order
         self.surprises = surprises([record.u for record in records])
@@ -68,7 +70,9 @@ class Search:
 
     def _from_rest(self, best: Fit) -> list[Fit]:
         """Models that need no initial state, which in a short record can mimic a slow response."""
-        if self.order is None and best.model.order > _HIGH_ORDER:
+        length = min(len(record.y) for record in self.records)
+        quick = length > _MANY * best.model.time_constants.max(initial=1)
+        if best.model.size > FEW_TAPS or (quick and best.free_run_miss < 0.5):
             return []
         fits = []
         begin_off = all((record.u[:, 0] == record.off).all() for record in self.records)
@@ -76,57 +80,69 @@ class Search:
             rising = []
             for fit in self._rising_orders(self.order or _LOW_ORDER, start):
                 rising.append(fit)
-                if self.order is None and fit.model.order >= 2 and excess(fit, best) > 500:
+                if self.order is None and fit.model.order >= 2 and excess(fit, best) > _HOPELESS:
                     break
             fits += rising if self.order is None else rising[-1:]
         return fits
 
     def _rising_orders(self, last: int, start: Start) -> Iterator[Fit]:
         """Models of rising order, each with a dead time per input and as many taps as poles."""
-        significant = evidence(self.blank, self.surprises, self.first) > SIGNIFICANT
-        delays = np.maximum(significant.argmax(1), self.first)
+        significant = evidence(self.blank, self.surprises) > SIGNIFICANT
+        delays = np.maximum(significant.argmax(1), 1)
         model = self.blank.model._replace(start=start)
         for order in [*(order for order in _ORDERS if order < last), last]:
-            fit = self._of_order(order, delays, model)
-            if fit is None:
+            model = self._shaped(model, order, delays)
+            if not affordable(model, self.records):
                 return
-            for _ in range(4 if order <= _LOW_ORDER else 1):
-                proposed = self._likeliest_delays(fit, delays)
-                if (proposed == delays).all():
-                    break
-                moved = self._of_order(order, proposed, fit.model)
-                if moved is None or excess(moved, fit) > 0:
-                    break
-                fit = moved
-                delays = proposed
+            fit = self._at_best_delays(model)
+            if order <= 2:
+                fit = best_of([fit, self._at_best_delays(self._slow_guess(model))])
             model = fit.model
+            delays = _delays(model)
             yield fit
 
-    def _width(self, order: int) -> int:
-        return order + 1 - self.first
-
-    def _of_order(self, order: int, delays: Delays, previous: Model) -> Fit | None:
+    def _shaped(self, model: Model, order: int, delays: Delays) -> Model:
         past_delay = np.arange(self.longest + 1) - delays[:, None]
-        model = previous.on((past_delay >= 0) & (past_delay < self._width(order)))
-        model = model._replace(denominator=np.pad(model.denominator, (0, order - model.order)))
-        if not affordable(model, self.records):
-            return None
+        model = model.on((past_delay >= 0) & (past_delay < order))
+        return model._replace(denominator=np.pad(model.denominator, (0, order - model.order)))
+
+    def _slow_guess(self, model: Model) -> Model:
+        """A start for a response too gradual to show its dead time by correlation."""
+        length = max(len(record.y) for record in self.records)
+        poles = np.exp(-_SLOW_RATES[: model.order] / length)
+        model = model._replace(numerator=0 * model.numerator, denominator=np.poly(poles))
+        return self._with_likeliest_delays(Fit(model, self.records))
+
+    def _at_best_delays(self, model: Model) -> Fit:
+        fit = self._fitted(model)
+        for _ in range(4 if model.order <= _LOW_ORDER else 1):
+            proposed = self._with_likeliest_delays(fit)
+            if (proposed.support == fit.model.support).all():
+                break
+            moved = self._fitted(proposed)
+            if excess(moved, fit) > 0:
+                break
+            fit = moved
+        return fit
+
+    def _fitted(self, model: Model) -> Fit:
         guesses = [started(model, self.records, 3)]
         if len(model.whitening) > 1:
             # A model that is too simple leaves part of the response in its noise model.
-            guesses.append(started(model.with_white_noise(), self.records, 3))
-        return refined(best_of(guesses), 8 if order <= _HIGH_ORDER else 4)
+            guesses.append(started(model.with_white_noise(), self.records, 5))
+        return refined(best_of(guesses), 8 if model.order <= _HIGH_ORDER else 4)
 
-    def _likeliest_delays(self, fit: Fit, delays: Delays) -> Delays:
-        width = self._width(fit.model.order)
-        longest = self.longest
-        if fit.model.order > 2:
-            longest = min(longest, fit.model.reach + _NEARBY)
-        starts = range(self.first, longest - width + 2)
-        return likeliest_delays(fit, starts, width) if len(starts) > 1 else delays
+    def _with_likeliest_delays(self, fit: Fit) -> Model:
+        model = fit.model
+        longest = self.longest if model.order <= 2 else min(self.longest, model.reach + _NEARBY)
+        starts = range(1, longest - model.order + 2)
+        if len(starts) < 2:
+            return model
+        moved = self._shaped(model, model.order, likeliest_delays(fit, starts, model.order))
+        return moved if affordable(moved, self.records) else model
 
     def _unexplained(self, fit: Fit) -> Lags:
-        return unexplained(fit, self.surprises, self.first)
+        return unexplained(fit, self.surprises)
 
     def _grown(self, fit: Fit) -> Fit:
         """With taps added wherever the input still tells of the miss."""
@@ -142,6 +158,10 @@ class Search:
                 break
             fit = wider
         return fit
+
+
+def _delays(model: Model) -> Delays:
+    return model.support.argmax(1)
 
 
 def _pruned(fit: Fit) -> Fit:

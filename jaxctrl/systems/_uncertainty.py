@@ -37,12 +37,17 @@ def tap_errors(best: Fit, rivals: Sequence[Fit], first: int, length: int) -> Tap
 
 
 def _with_more_taps(fit: Fit, first: int) -> Fit:
-    support = fit.model.support.copy()
+    model = fit.model
+    if not model.order and not model.support.any():
+        # A slow response is the kind that noise hides best.
+        length = max(len(record.y) for record in fit.records)
+        model = model._replace(denominator=np.array([1, -np.exp(-8 / length)]))
+    support = model.support.copy()
     support[~support.any(1), 1] = True
     margin = 2 + int(support.sum(1).max()) // 8
     for wider in (widened(support, margin, first), support):
-        if affordable(fit.model.on(wider), fit.records):
-            return Fit(fit.model.on(wider), fit.records)
+        if affordable(model.on(wider), fit.records):
+            return Fit(model.on(wider), fit.records)
     return fit
 
 

@@ -73,13 +73,14 @@ class Whitener:
         self.gap_volume = np.zeros(len(missing))
         if len(self.gaps):
             self.effects = self._effects_of_gaps(len(missing))
-            self.factor = _banded_cholesky(self.effects @ self.effects.T, len(taps))
+            self.transposed_effects = self.effects.T
+            self.factor = _banded_cholesky(self.effects @ self.transposed_effects)
             self.gap_volume[self.gaps] = 2 * np.log(self.factor[0])
 
     def __call__(self, rows: Float[np.ndarray, "k steps"]) -> Float[np.ndarray, "k steps"]:
         filtered = self._filtered(rows)
         if len(self.gaps):
-            filtered -= (self.effects.T @ self._excess_in_gaps(filtered)).T
+            filtered -= (self.transposed_effects @ self._excess_in_gaps(filtered)).T
         return filtered
 
     def filled(self, signal: Float[np.ndarray, " steps"]) -> Float[np.ndarray, " steps"]:
@@ -106,7 +107,8 @@ class Whitener:
         values = self.taps[lag]
         early = step < self.order
         values[early] = self.opening[step[early], self.gaps[gap[early]]]
-        return scipy.sparse.csr_array((values, (gap, step)), (len(self.gaps), length))
+        row_starts = np.searchsorted(gap, np.arange(len(self.gaps) + 1))
+        return scipy.sparse.csr_array((values, step, row_starts), (len(self.gaps), length))
 
     def _excess_in_gaps(self, filtered: Rows) -> Rows:
         overlaps = self.effects @ filtered.T
@@ -128,10 +130,11 @@ def _opening(taps: Polynomial) -> Rows:
     return matrix
 
 
-def _banded_cholesky(gram: "scipy.sparse.csr_array", width: int) -> Rows:
-    size = len(gram.diagonal())
-    bands = np.zeros((min(width, size), size))
-    for offset, band in enumerate(bands):
-        band[: size - offset] = gram.diagonal(offset)
+def _banded_cholesky(gram: "scipy.sparse.csr_array") -> Rows:
+    size = len(gram.indptr) - 1
+    rows = np.repeat(np.arange(size), np.diff(gram.indptr))
+    offsets = abs(rows - gram.indices)
+    bands = np.zeros((offsets.max() + 1, size))
+    bands[offsets, np.minimum(rows, gram.indices)] = gram.data
     bands[0] += 1e-12 * bands[0].max()
-    return scipy.linalg.cholesky_banded(bands, lower=True)
+    return scipy.linalg.cholesky_banded(bands, lower=True, check_finite=False)
