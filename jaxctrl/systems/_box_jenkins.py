@@ -39,6 +39,7 @@ class Record(NamedTuple):
 
     u: Float[np.ndarray, "du steps"]
     y: Float[np.ndarray, " steps"]
+    logged: Float[np.ndarray, " steps"]  # y before any model has cast doubt on its samples.
     off: Float[np.ndarray, " du"]  # The user's u = 0, in the units of this u.
     background: Float[np.ndarray, "_ steps"]  # Signals that y may hold in any mixture.
 

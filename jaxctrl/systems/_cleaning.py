@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ._box_jenkins import Record
+from ._criterion import MAX_COEFFICIENTS, MAX_ENTRIES, total_steps
 from ._outliers import outliers
 from ._prediction_error import Fit
 from ._regression import spread
@@ -16,8 +17,18 @@ _WORTH_A_SEARCH = 0.9  # The share of the innovations' size that removing outlie
 
 
 def fit_output(records: Sequence[Record], longest: int, order: int | None) -> list[Fit]:
-    """The best model of one output, and then its rivals."""
-    fits = Search(records, longest, order).fits()
+    """The best model of one output, and then its rivals.
+
+    If a long response would not fit in memory beside long records, only part of each is used.
+    """
+    search = Search(records, longest, order)
+    fits = search.fits()
+    wanted = fits[0].model.size + search.unexplained(fits[0]).sum()
+    # The weak ends of a long response come to light only once the rest is fitted.
+    wanted = min(2 * int(wanted), MAX_COEFFICIENTS)
+    if order is None and wanted * total_steps(records) > 2 * MAX_ENTRIES:
+        share = MAX_ENTRIES / (wanted * total_steps(records))
+        fits = Search([_liveliest(record, share) for record in records], longest, order).fits()
     for _ in range(_PASSES - 1):
         best = fits[0]
         cleaner = Fit(best.model, _without_outliers(best)).rewhitened()
@@ -27,6 +38,17 @@ def fit_output(records: Sequence[Record], longest: int, order: int | None) -> li
             break
         fits = Search(records, longest, order).fits()
     return fits
+
+
+def _liveliest(record: Record, share: float) -> Record:
+    """The stretch, of this share of the record's length, in which the inputs move most."""
+    length = max(int(share * len(record.y)), 1)
+    movement = abs(np.diff(record.u, prepend=record.u[:, :1])).sum(0) * np.isfinite(record.y)
+    so_far = np.append(0, np.cumsum(movement))
+    begin = int(np.argmax(so_far[length:] - so_far[:-length]))
+    kept = slice(begin, begin + length)
+    u, y, logged, off, signals = record
+    return Record(u[:, kept], y[kept], logged[kept], off, signals[:, kept])
 
 
 def _without_outliers(fit: Fit) -> list[Record]:

@@ -10,8 +10,8 @@ from ._regression import triangular
 
 SIGNIFICANT = 25.0  # A chi-square that chance does not reach in a few thousand lags.
 FEW_TAPS = 48  # Beyond these, a numerator is a long response rather than a short formula.
-_MAX_COEFFICIENTS = 2560
-_MAX_ENTRIES = 2**26  # Of one regression.
+MAX_COEFFICIENTS = 2560
+MAX_ENTRIES = 2**26  # Of one regression.
 _SMALL_PRICE = 2.5
 
 
@@ -30,7 +30,7 @@ def best_of(fits: Sequence[Fit]) -> Fit:
 
 def price(records: Sequence[Record]) -> float:
     """What Schwarz's criterion charges for a parameter."""
-    return float(np.log(_steps(records)))
+    return float(np.log(total_steps(records)))
 
 
 def affordable(model: Model, records: Sequence[Record]) -> bool:
@@ -38,12 +38,12 @@ def affordable(model: Model, records: Sequence[Record]) -> bool:
     unknowns = model.size + model.unknown_states * len(records)
     return (
         2 * unknowns + 8 <= sum(usable_steps(model, record) for record in records)
-        and model.size <= _MAX_COEFFICIENTS
-        and model.size * _steps(records) <= _MAX_ENTRIES
+        and model.size <= MAX_COEFFICIENTS
+        and model.size * total_steps(records) <= MAX_ENTRIES
     )
 
 
-def _steps(records: Sequence[Record]) -> int:
+def total_steps(records: Sequence[Record]) -> int:
     return sum(len(record.y) for record in records)
 
 
@@ -58,7 +58,7 @@ def _penalty(fit: Fit) -> float:
     late_starts = np.nonzero(model.support[:, 2:] & ~model.support[:, 1:-1])[1]
     places = 2 * np.log(2 + late_starts[:8]).sum()
     # Models are compared on the steps that both predict, so one must not win by skipping many.
-    skipping = 0.5 * (len(fit.records) * model.skipped) ** 2 / _steps(fit.records)
+    skipping = 0.5 * (len(fit.records) * model.skipped) ** 2 / total_steps(fit.records)
     states = sum(_price_of_state(run, fit.variance) for run in fit.runs)
     return float(coefficients + places + skipping + states)
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from ._box_jenkins import Record
-from ._criterion import SIGNIFICANT
+from ._criterion import SIGNIFICANT, affordable
 from ._prediction_error import Fit, refined
 from ._regression import Rows, solve, triangular
 from ._whitening import surprises
 
 LEAST_ORDER = 6
+_SHORTEST_RECORD = 12
 _MOST_ORDER = 16
 _MOST_ROWS = 20_000
 _ROWS_PER_COEFFICIENT = 4
@@ -34,6 +34,8 @@ class Experiment:
         self.du = len(inputs[0])
         windows = _longest_windows([np.vstack(pair) for pair in zip(outputs, inputs, strict=True)])
         self.count = windows.shape[2]
+        if self.count <= self.dy + self.du:
+            raise ValueError("u and y have too many gaps: too few steps hold every channel")
         self.past = windows[1:]
         self.past_u = windows[1:, self.dy :]
         self.y = windows[:1, : self.dy]
@@ -49,11 +51,22 @@ class Experiment:
                 "to it. (A y with direct feedthrough and no noise looks the same.)"
             )
 
-    def check_stability(self) -> None:
-        """Refuse a plant that only feedback kept from diverging."""
-        growth = self._fastest_growth()
+    def check_stability(self, first_lag: int) -> None:
+        """Refuse a plant whose regression on the past, and on u from `first_lag` on, diverges."""
+        present = self.u[first_lag:]
+        factor = _factor(self.past, present, self.y)
+        root = factor[: -self.dy, : -self.dy]
+        explained = factor[: -self.dy, -self.dy :]
         # Drift and tones have poles on the unit circle, which come out a little to either side.
-        if growth > 1.002 + 10 / max(self.count, 1):
+        limit = 1.002 + 10 / self.count
+        growth = self._largest_pole(solve(root, explained))
+        if growth <= limit:
+            return
+        # Poor excitation leaves the poles in doubt, so the regressions nearby must agree.
+        noise = factor[-self.dy :, -self.dy :] / self.count**0.5
+        draws = np.random.default_rng(0).standard_normal((12, *explained.shape)) @ noise
+        nearby = (self._largest_pole(solve(root, explained + draw)) for draw in draws)
+        if all(abs(other - growth) < 0.5 * (growth - 1) for other in nearby):
             raise ValueError(
                 f"the response of y to u does not decay: the plant is unstable, with a pole of "
                 f"size {growth:.3f}. To control it, {_STABILISE}"
@@ -70,25 +83,24 @@ class Experiment:
         y_first = _cost(self.y, nothing, self.past) + _cost(self.u, self.y, self.past)
         return y_first < u_first
 
-    def _fastest_growth(self) -> float:
-        """The size of the largest pole of y's regression on the past of y and u."""
-        if not len(self.past):
-            return 0.0
-        factor = _factor(self.past, self.y)
-        blocks = solve(factor[: -self.dy, : -self.dy], factor[: -self.dy, -self.dy :])
-        on_y = blocks.reshape(len(self.past), -1, self.dy)[:, : self.dy].reshape(-1, self.dy)
-        companion = np.hstack([on_y, np.eye(len(on_y), len(on_y) - self.dy)])
-        return float(abs(np.linalg.eigvals(companion)).max())
+    def _largest_pole(self, coefficients: Rows) -> float:
+        lags, width, _ = self.past.shape
+        blocks = coefficients[: lags * width].reshape(lags, width, self.dy)
+        on_y = blocks[:, : self.dy].reshape(lags * self.dy, self.dy)
+        companion = np.hstack([on_y, np.eye(len(on_y))])[:, : len(on_y)]
+        return float(abs(np.linalg.eigvals(companion)).max(initial=0))
 
 
 def check_length(outputs: Sequence[Rows], du: int, least: int) -> None:
     """Refuse records with too few measured outputs for a model of the `least` order."""
     width = du + len(outputs[0])
     needed = least * (_ROWS_PER_COEFFICIENT * width + 1)
-    steps = int(np.isfinite(np.hstack(outputs)).sum(1).min())
+    measured = np.array([np.isfinite(y).sum(1) for y in outputs])
+    steps = int((measured * (measured >= _SHORTEST_RECORD)).sum(0).min())
     if steps < needed:
         raise ValueError(
-            f"u and y are too short: they have {steps} steps, but order {least} needs {needed}"
+            f"u and y are too short: they have {steps} steps, but order {least} needs {needed}. "
+            f"Gaps, and records of under {_SHORTEST_RECORD} steps, do not count"
         )
 
 
@@ -107,15 +119,14 @@ def check_frequencies(inputs: Sequence[Rows], least: int) -> None:
         )
 
 
-def check_feedthrough(
-    best: Fit, originals: Sequence[Record], channel: int, units: Float[np.ndarray, " du"]
-) -> None:
+def check_feedthrough(best: Fit, channel: int, units: Float[np.ndarray, " du"]) -> None:
     """Refuse an output that a tap at lag 0 explains clearly better."""
     # Feedthrough of an input that seldom changes looks like outliers, so those are put back.
-    pairs = zip(best.records, originals, strict=True)
-    records = [record._replace(y=original.y) for record, original in pairs]
+    records = [record._replace(y=record.logged) for record in best.records]
     support = best.model.support.copy()
     support[:, : 2 + best.model.order] = True
+    if not affordable(best.model.on(support), records):
+        return
     causal = Fit(best.model.on(support & (np.arange(support.shape[1]) > 0)), records)
     direct = Fit(best.model.on(support), records)
     if direct.step()[1] < SIGNIFICANT:
@@ -123,14 +134,15 @@ def check_feedthrough(
     direct = refined(direct, 8)
     gains = direct.model.numerator[:, 0]
     # Later taps can stand in for the feedthrough of an input that its own past predicts.
-    unpredictable = np.hstack(surprises([record.u for record in originals]))
+    unpredictable = np.hstack(surprises([record.u for record in records]))
     if (gains @ unpredictable).std() < _FEEDTHROUGH:
         return
     if refined(causal, 8).misfit_over(direct) > SIGNIFICANT + 2 * len(gains):
         raise ValueError(
             f"y has direct feedthrough: channel {channel} responds to u in the same step, with "
             f"gains {np.array2string(gains * units, precision=3)}. Subtract that from y, or delay "
-            "y by a step, as in identify(u[1:], y[:-1])"
+            "y by a step, as in identify(u[1:], y[:-1]). (Feedback from y to u, with no "
+            "independent signal added, can look the same.)"
         )
 
 

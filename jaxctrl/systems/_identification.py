@@ -23,7 +23,10 @@ from ._uncertainty import tap_errors
 
 _MAX_ORDER = 64
 _COVERAGE = 2.5  # Standard errors in `error`.
-_FOLLOWED = 6  # Responses are followed this many times as far as the longest horizon.
+# In longest horizons: how far taps are looked for, and how far responses are followed. A response
+# that the model cannot keep must still count towards its error.
+_SEARCHED = 4
+_FOLLOWED = 6
 
 Taps = Float[np.ndarray, "taps dy du"]
 
@@ -114,18 +117,17 @@ def identify(
     check_frequencies(logs.bridged, order or LEAST_ORDER)
     experiment = Experiment(logs.inputs, logs.outputs)
     experiment.check_excitation()
-    experiment.check_stability()
     # Under feedback, y[t] and u[t] are related whether or not the plant has feedthrough.
     first_lag = int(experiment.feeds_back_at_once())
-    longest = min(most, max(record.shape[1] for record in logs.inputs) // 2)
+    experiment.check_stability(first_lag)
+    longest = min(_SEARCHED * most, max(record.shape[1] for record in logs.inputs) // 2)
 
     responses = []
     errors = []
     for channel in range(len(logs.y_scale)):
-        records = logs.of_output(channel)
-        best, *rivals = fit_output(records, longest, order)
+        best, *rivals = fit_output(logs.of_output(channel), longest, order)
         if first_lag == 0:
-            check_feedthrough(best, records, channel, logs.units[channel])
+            check_feedthrough(best, channel, logs.units[channel])
         responses.append(best.model.response(_FOLLOWED * most).T)
         errors.append(tap_errors(best, rivals, first_lag, _FOLLOWED * most).T)
     taps = np.stack(responses, 1)

@@ -1,4 +1,4 @@
-"""Finding the samples of y to disbelieve, which then count as gaps."""
+"""Finding the samples to disbelieve, which then count as gaps."""
 
 import numpy as np
 import scipy
@@ -9,7 +9,9 @@ from ._regression import Signal, spread
 from ._whitening import Whitener
 
 _OUTLIER = 5.5  # Standard deviations.
-_SPIKE = 8.0
+_SPIKE = 8.0  # Usual distances from the neighbours.
+_ORDINARY = 10.0  # Of a channel's spread, as is the next.
+_ABSURD = 30.0
 
 
 def outliers(run: Run, deviation: float) -> Bool[np.ndarray, " steps"]:
@@ -31,12 +33,24 @@ def outliers(run: Run, deviation: float) -> Bool[np.ndarray, " steps"]:
     return ignored & run.measured
 
 
-def without_spikes(
+def without_glitches(
     u: Float[np.ndarray, "du steps"], y: Float[np.ndarray, "dy steps"]
-) -> Float[np.ndarray, "dy steps"]:
-    """y with gaps at the spikes that are far sharper than any in u, which needs no model."""
+) -> tuple[Float[np.ndarray, "du steps"], Float[np.ndarray, "dy steps"]]:
+    """u and y with gaps where one does what nothing in the other accounts for. It needs no model."""
+    u_sizes = np.nan_to_num(abs(u))
+    y_sizes = np.nan_to_num(abs(y))
+    if ((u_sizes > 0).mean(1) < 0.2).any():
+        return u, y  # In a test by pulses, the rare samples are the ones that matter.
+    if u_sizes.max() < _ORDINARY:
+        y = np.where(_rare(y_sizes > _ABSURD), np.nan, y)
+    if y_sizes.max() < _ORDINARY:
+        u = np.where(_rare(u_sizes > _ABSURD), np.nan, u)
     limit = max(_SPIKE, 2 * max(_crests(signal).max() for signal in u))
-    return np.array([np.where(_crests(signal) > limit, np.nan, signal) for signal in y])
+    return u, np.array([np.where(_crests(signal) > limit, np.nan, signal) for signal in y])
+
+
+def _rare(marks: Bool[np.ndarray, "channels steps"]) -> Bool[np.ndarray, "channels steps"]:
+    return marks & (marks.mean(1, keepdims=True) < 0.1)
 
 
 def _crests(signal: Signal) -> Signal:

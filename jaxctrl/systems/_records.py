@@ -8,10 +8,12 @@ from jaxtyping import Float
 
 from ..core._arrays import Values
 from ._box_jenkins import Record
-from ._outliers import without_spikes
+from ._outliers import without_glitches
+from ._regression import Rows, Signal
 from ._whitening import NOISE_ORDER, Whitener, autoregression
 
-MAX_STEPS = 200_000
+MAX_STEPS = 500_000
+MAX_SAMPLES = 2_000_000
 MAX_CHANNELS = 32
 MAX_RECORDS = 100
 _LONG_GAP = 8  # Steps of unknown input, after which the plant's state is unknown too.
@@ -34,7 +36,10 @@ class Logs(NamedTuple):
         return self.y_scale[:, None] / self.u_scale
 
     def of_output(self, channel: int) -> list[Record]:
-        return [Record(u, y[channel], self.off, np.ones((1, u.shape[1]))) for u, y in zip(self.bridged, self.outputs, strict=True)]
+        return [
+            Record(u, y[channel], y[channel], self.off, np.ones((1, u.shape[1])))
+            for u, y in zip(self.bridged, self.outputs, strict=True)
+        ]
 
 
 def as_logs(u: Values, y: Values) -> Logs:
@@ -53,22 +58,21 @@ def as_logs(u: Values, y: Values) -> Logs:
                 f"u and y must have the same number of steps, but have {len(one_u)} and "
                 f"{len(one_y)}{where}"
             )
-    u_centre = np.nanmedian(np.concatenate(inputs), 0)
-    inputs, u_scale = _standardised(inputs, "u")
-    outputs, y_scale = _standardised(outputs, "y")
+    inputs, u_centre, u_scale = _standardised(inputs, "u")
+    outputs, _, y_scale = _standardised(outputs, "y")
     pieces = [
-        (one_u[:, piece], one_y[:, piece])
+        without_glitches(one_u[:, piece], one_y[:, piece])
         for one_u, one_y in zip(inputs, outputs, strict=True)
         for piece in _between_long_gaps(one_u)
     ]
     if not pieces:
         raise ValueError("u has too many gaps: no stretch of it holds every input")
     inputs = [one_u for one_u, _ in pieces]
-    outputs = [without_spikes(*piece) for piece in pieces]
+    outputs = [one_y for _, one_y in pieces]
     return Logs(inputs, _bridged(inputs), outputs, u_scale, y_scale, -u_centre / u_scale)
 
 
-def _as_records(values: Values, name: str) -> list[np.ndarray]:
+def _as_records(values: Values, name: str) -> list[Rows]:
     parts = list(values) if _holds_records(values) else [values]
     if len(parts) > MAX_RECORDS:
         raise ValueError(f"{name} holds {len(parts)} records, but the limit is {MAX_RECORDS}")
@@ -78,7 +82,14 @@ def _as_records(values: Values, name: str) -> list[np.ndarray]:
         raise ValueError(f"the records of {name} must have the same channels, but have {channels}")
     steps = sum(map(len, records))
     if steps > MAX_STEPS:
-        raise ValueError(f"{name} is too long: it has {steps:,} steps, and the limit is {MAX_STEPS:,}")
+        raise ValueError(
+            f"{name} is too long: it has {steps:,} steps, and the limit is {MAX_STEPS:,}"
+        )
+    if steps * channels[0] > MAX_SAMPLES:
+        raise ValueError(
+            f"{name} is too long: with {channels[0]} channels, the limit is "
+            f"{MAX_SAMPLES // channels[0]:,} steps"
+        )
     if channels[0] > MAX_CHANNELS:
         raise ValueError(f"{name} has {channels[0]} channels, but the limit is {MAX_CHANNELS}")
     return records
@@ -96,7 +107,7 @@ def _holds_records(values: Values) -> bool:
     return max(map(len, values)) > min(len(values), MAX_CHANNELS)
 
 
-def _as_record(values: Values, name: str) -> np.ndarray:
+def _as_record(values: Values, name: str) -> Rows:
     try:
         record = np.asanyarray(values)
         if values is None or record.dtype.kind in "cUSMm":
@@ -119,7 +130,8 @@ def _as_record(values: Values, name: str) -> np.ndarray:
     return record
 
 
-def _standardised(records: list[np.ndarray], name: str) -> tuple[list[np.ndarray], np.ndarray]:
+def _standardised(records: list[Rows], name: str) -> tuple[list[Rows], Signal, Signal]:
+    """The records with time last, and the centre and the scale that were taken out of them."""
     whole = np.concatenate(records)
     empty = np.flatnonzero(np.isnan(whole).all(0))
     if len(empty):
@@ -129,10 +141,11 @@ def _standardised(records: list[np.ndarray], name: str) -> tuple[list[np.ndarray
     for channel, sizes in enumerate(abs(whole - centre).T):
         if (sizes > 0).any():
             scale[channel] = np.quantile(sizes[sizes > 0], 0.8)
-    return [np.ascontiguousarray(((record - centre) / scale).T) for record in records], scale
+    scaled = [np.ascontiguousarray(((record - centre) / scale).T) for record in records]
+    return scaled, centre, scale
 
 
-def _between_long_gaps(u: np.ndarray) -> list[slice]:
+def _between_long_gaps(u: Rows) -> list[slice]:
     unknown = np.isnan(u).any(0)
     gaps = np.flatnonzero(np.diff(unknown, prepend=False, append=False)).reshape(-1, 2)
     lengths = gaps[:, 1] - gaps[:, 0]
@@ -142,7 +155,7 @@ def _between_long_gaps(u: np.ndarray) -> list[slice]:
     return [slice(start, stop) for start, stop in list(pairwise(edges))[::2] if stop > start]
 
 
-def _bridged(inputs: list[np.ndarray]) -> list[np.ndarray]:
+def _bridged(inputs: list[Rows]) -> list[Rows]:
     """With each gap at its expected value, so that what is left acts as noise and not as bias."""
     inputs = [u.copy() for u in inputs]
     for channel in range(len(inputs[0])):

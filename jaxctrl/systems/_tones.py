@@ -11,6 +11,7 @@ from jaxtyping import Float
 from ._regression import RESOLUTION, Rows, Signal, coefficients
 
 _MAX_TONES = 8
+_STEPS_PER_TONE = 32
 _LINE = 40.0  # A peak's power over the median around it. Chance gives this once in 10**12 bins.
 _AROUND = 20  # Bins on each side.
 _LEAST_CYCLES = 8
@@ -26,7 +27,7 @@ def tones(disturbance: Float[np.ndarray, " steps"], u: Float[np.ndarray, "du ste
     allowed[: _LEAST_CYCLES * _OVERSAMPLING] = False
     bin_width = 2 * np.pi / (steps * _OVERSAMPLING)
     found = []
-    while len(found) < _MAX_TONES:
+    while len(found) < min(_MAX_TONES, measured.sum() // _STEPS_PER_TONE):
         prominence = allowed * _prominence(left)
         peak = int(prominence.argmax())
         if prominence[peak] < _LINE:

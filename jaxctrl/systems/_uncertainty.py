@@ -6,11 +6,12 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
-from ._box_jenkins import Model
+from ._box_jenkins import Lags, Model
 from ._criterion import affordable, excess
-from ._lags import widened
+from ._lags import unexplained, widened
 from ._prediction_error import Fit
 from ._regression import RESOLUTION, Rows, solve, through_poles, triangular
+from ._whitening import surprises
 
 _FOLDS = 6
 _DRAWS = 24
@@ -27,7 +28,13 @@ def tap_errors(best: Fit, rivals: Sequence[Fit], first: int, length: int) -> Tap
     The choice of structure is uncertain too. So the error is that of a model with more taps, or
     the distance to a rival that the data do not rule out, whichever is larger.
     """
-    errors = np.hypot(*_cross_validated(_with_more_taps(best, first), length))
+    missing = unexplained(best, surprises([record.u for record in best.records]))
+    richer = _with_more_taps(best, missing, first)
+    errors = np.hypot(*_cross_validated(richer, length))
+    left_out = missing & ~richer.model.support
+    if left_out.any():
+        # Too many taps to fit. Between them they may cause all of the miss, as u has unit spread.
+        errors[np.nonzero(left_out)] += best.free_run_miss / np.sqrt(left_out.sum())
     response = best.model.response(length)
     for rival in rivals:
         weight = np.clip(1 - excess(rival, best) / _RULED_OUT, 0, 1) ** 2
@@ -36,18 +43,19 @@ def tap_errors(best: Fit, rivals: Sequence[Fit], first: int, length: int) -> Tap
     return errors
 
 
-def _with_more_taps(fit: Fit, first: int) -> Fit:
+def _with_more_taps(fit: Fit, missing: Lags, first: int) -> Fit:
     model = fit.model
-    if not model.order and not model.support.any():
+    if not model.size:
         # A slow response is the kind that noise hides best.
         length = max(len(record.y) for record in fit.records)
         model = model._replace(denominator=np.array([1, -np.exp(-8 / length)]))
     support = model.support.copy()
     support[~support.any(1), 1] = True
     margin = 2 + int(support.sum(1).max()) // 8
-    for wider in (widened(support, margin, first), support):
-        if affordable(model.on(wider), fit.records):
-            return Fit(model.on(wider), fit.records)
+    wider = widened(support, margin, first)
+    for lags in (wider | missing, wider, support):
+        if affordable(model.on(lags), fit.records):
+            return Fit(model.on(lags), fit.records)
     return fit
 
 
