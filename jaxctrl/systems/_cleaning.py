@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from ._box_jenkins import Record
-from ._criterion import MAX_COEFFICIENTS, MAX_ENTRIES, total_steps
+from ._criterion import FEW_TAPS, total_steps
 from ._outliers import outliers
 from ._prediction_error import Fit
 from ._regression import spread
 from ._structure import Search
 from ._tones import background, tones
+from ._whitening import NOISE_ORDER
 
+_PILOT_STEPS = 24_000
+_WORK = 2**23  # Steps times coefficients.
 _PASSES = 3
 _WORTH_A_SEARCH = 0.9  # The share of the innovations' size that removing outliers must get under.
 
@@ -19,16 +22,21 @@ _WORTH_A_SEARCH = 0.9  # The share of the innovations' size that removing outlie
 def fit_output(records: Sequence[Record], longest: int, order: int | None) -> list[Fit]:
     """The best model of one output, and then its rivals.
 
-    If a long response would not fit in memory beside long records, only part of each is used.
+    Long records are first tried in part, to learn how much of them the model's size allows.
     """
-    search = Search(records, longest, order)
-    fits = search.fits()
-    wanted = fits[0].model.size + search.unexplained(fits[0]).sum()
-    # The weak ends of a long response come to light only once the rest is fitted.
-    wanted = min(2 * int(wanted), MAX_COEFFICIENTS)
-    if order is None and wanted * total_steps(records) > 2 * MAX_ENTRIES:
-        share = MAX_ENTRIES / (wanted * total_steps(records))
-        fits = Search([_liveliest(record, share) for record in records], longest, order).fits()
+    steps = total_steps(records)
+    if steps <= _PILOT_STEPS:
+        return _cleaned_fits(records, longest, order)
+    part = lambda count: [_liveliest(record, min(count / steps, 1)) for record in records]
+    pilot = _cleaned_fits(part(_PILOT_STEPS), longest, order)
+    allowed = min(_WORK // (pilot[0].model.size + NOISE_ORDER), steps)
+    if allowed < 2 * _PILOT_STEPS and pilot[0].model.size > FEW_TAPS:
+        return pilot
+    return _cleaned_fits(part(allowed), longest, order)
+
+
+def _cleaned_fits(records: Sequence[Record], longest: int, order: int | None) -> list[Fit]:
+    fits = Search(records, longest, order).fits()
     for _ in range(_PASSES - 1):
         best = fits[0]
         cleaner = Fit(best.model, _without_outliers(best)).rewhitened()

@@ -10,8 +10,8 @@ from ._regression import triangular
 
 SIGNIFICANT = 25.0  # A chi-square that chance does not reach in a few thousand lags.
 FEW_TAPS = 48  # Beyond these, a numerator is a long response rather than a short formula.
-MAX_COEFFICIENTS = 2560
-MAX_ENTRIES = 2**26  # Of one regression.
+_MAX_COEFFICIENTS = 2560
+_MAX_ENTRIES = 2**26  # Of one regression.
 _SMALL_PRICE = 2.5
 
 
@@ -38,8 +38,8 @@ def affordable(model: Model, records: Sequence[Record]) -> bool:
     unknowns = model.size + model.unknown_states * len(records)
     return (
         2 * unknowns + 8 <= sum(usable_steps(model, record) for record in records)
-        and model.size <= MAX_COEFFICIENTS
-        and model.size * total_steps(records) <= MAX_ENTRIES
+        and model.size <= _MAX_COEFFICIENTS
+        and model.size * total_steps(records) <= _MAX_ENTRIES
     )
 
 

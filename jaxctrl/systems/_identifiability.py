@@ -16,6 +16,7 @@ _MOST_ORDER = 16
 _MOST_ROWS = 20_000
 _ROWS_PER_COEFFICIENT = 4
 _MOST_COEFFICIENTS = 512
+_TIE = 4.0
 _FLOOR = 1e-7  # Of a channel's spread: what a float32 log cannot resolve.
 _FEEDTHROUGH = 0.02  # Of y's spread. Any less is counted in `error` rather than refused.
 _STABILISE = (
@@ -81,7 +82,7 @@ class Experiment:
         u_first = min(_cost(self.u, nothing, past) for past in (self.past, self.past_u))
         u_first += _cost(self.y, self.u, self.past)
         y_first = _cost(self.y, nothing, self.past) + _cost(self.u, self.y, self.past)
-        return y_first < u_first
+        return y_first < u_first - _TIE
 
     def _largest_pole(self, coefficients: Rows) -> float:
         lags, width, _ = self.past.shape

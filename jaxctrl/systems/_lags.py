@@ -88,7 +88,7 @@ def _misses(
 ) -> Float[np.ndarray, " count"]:
     """The squared miss of the target that each window of an input's lags leaves, beside `others`.
 
-    Every window's normal equations are made of the same few correlations, so all are solved at once.
+    The windows' normal equations are made of the same few correlations, so all are solved at once.
     """
     longest = int(windows.max())
     width = windows.shape[1]

@@ -36,7 +36,7 @@ def outliers(run: Run, deviation: float) -> Bool[np.ndarray, " steps"]:
 def without_glitches(
     u: Float[np.ndarray, "du steps"], y: Float[np.ndarray, "dy steps"]
 ) -> tuple[Float[np.ndarray, "du steps"], Float[np.ndarray, "dy steps"]]:
-    """u and y with gaps where one does what nothing in the other accounts for. It needs no model."""
+    """u and y with gaps where one does what nothing in the other could account for."""
     u_sizes = np.nan_to_num(abs(u))
     y_sizes = np.nan_to_num(abs(y))
     if ((u_sizes > 0).mean(1) < 0.2).any():

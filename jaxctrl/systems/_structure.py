@@ -49,7 +49,7 @@ class Search:
             compact.append(fit)
             stalled = best_of(compact[1:]) not in compact[-2:]
             high = fit.model.order >= _HIGH_ORDER
-            if stalled and (high or not self.unexplained(fit).any()):
+            if stalled and (high or not self._unexplained(fit).any()):
                 break
             if high:
                 plain = plain or self._grown(self.blank)
@@ -57,12 +57,12 @@ class Search:
                 if excess(fit, plain) > 8 * max(excess(compact[-2], fit), 0):
                     break
         best = best_of(compact)
-        missing = self.unexplained(best)
+        missing = self._unexplained(best)
         if not missing.any():
             return [*compact, plain] if plain else compact
         plain = plain or self._grown(self.blank)
         leaner = (best.model.support | missing).sum() < 0.7 * plain.model.support.sum()
-        if leaner or self.unexplained(plain).any():
+        if leaner or self._unexplained(plain).any():
             return [*compact, plain, self._grown(best)]
         return [*compact, plain]
 
@@ -139,14 +139,13 @@ class Search:
         moved = self._shaped(model, model.order, likeliest_delays(fit, starts, model.order))
         return moved if affordable(moved, self.records) else model
 
-    def unexplained(self, fit: Fit) -> Lags:
-        """The lags at which the inputs still tell of this fit's miss."""
+    def _unexplained(self, fit: Fit) -> Lags:
         return unexplained(fit, self.surprises)
 
     def _grown(self, fit: Fit) -> Fit:
         """With taps added wherever the input still tells of the miss."""
         for _ in range(6):
-            model = fit.model.on(fit.model.support | self.unexplained(fit))
+            model = fit.model.on(fit.model.support | self._unexplained(fit))
             if model.size == fit.model.size or not affordable(model, self.records):
                 break
             wider = Fit(model.with_white_noise(), self.records)
