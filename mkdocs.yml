@@ -7,6 +7,7 @@ nav:
   - settings.md
   - experiments.md
   - live.md
+  - identification.md
   - extending.md
   - api.md
   - papers.md

@@ -19,24 +19,24 @@ _PASSES = 3
 _WORTH_A_SEARCH = 0.9  # The share of the innovations' size that removing outliers must get under.
 
 
-def fit_output(records: Sequence[Record], longest: int, order: int | None) -> list[Fit]:
+def fit_output(records: Sequence[Record], longest: int, most_poles: int) -> list[Fit]:
     """The best model of one output, and then its rivals.
 
     Long records are first tried in part, to learn how much of them the model's size allows.
     """
     steps = total_steps(records)
     if steps <= _PILOT_STEPS:
-        return _cleaned_fits(records, longest, order)
+        return _cleaned_fits(records, longest, most_poles)
     part = lambda count: [_liveliest(record, min(count / steps, 1)) for record in records]
-    pilot = _cleaned_fits(part(_PILOT_STEPS), longest, order)
+    pilot = _cleaned_fits(part(_PILOT_STEPS), longest, most_poles)
     allowed = min(_WORK // (pilot[0].model.size + NOISE_ORDER), steps)
     if allowed < 2 * _PILOT_STEPS and pilot[0].model.size > FEW_TAPS:
         return pilot
-    return _cleaned_fits(part(allowed), longest, order)
+    return _cleaned_fits(part(allowed), longest, most_poles)
 
 
-def _cleaned_fits(records: Sequence[Record], longest: int, order: int | None) -> list[Fit]:
-    fits = Search(records, longest, order).fits()
+def _cleaned_fits(records: Sequence[Record], longest: int, most_poles: int) -> list[Fit]:
+    fits = Search(records, longest, most_poles).fits()
     for _ in range(_PASSES - 1):
         best = fits[0]
         cleaner = Fit(best.model, _without_outliers(best)).rewhitened()
@@ -44,7 +44,7 @@ def _cleaned_fits(records: Sequence[Record], longest: int, order: int | None) ->
         quieter = cleaner.innovations.std() < _WORTH_A_SEARCH * best.innovations.std()
         if not quieter and _background_size(records) == _background_size(best.records):
             break
-        fits = Search(records, longest, order).fits()
+        fits = Search(records, longest, most_poles).fits()
     return fits
 
 
@@ -55,8 +55,8 @@ def _liveliest(record: Record, share: float) -> Record:
     so_far = np.append(0, np.cumsum(movement))
     begin = int(np.argmax(so_far[length:] - so_far[:-length]))
     kept = slice(begin, begin + length)
-    u, y, logged, off, signals = record
-    return Record(u[:, kept], y[kept], logged[kept], off, signals[:, kept])
+    y = record.y[kept]
+    return Record(record.u[:, kept], y, y, record.off, record.background[:, kept])
 
 
 def _without_outliers(fit: Fit) -> list[Record]:

@@ -12,7 +12,7 @@ SIGNIFICANT = 25.0  # A chi-square that chance does not reach in a few thousand 
 FEW_TAPS = 48  # Beyond these, a numerator is a long response rather than a short formula.
 _MAX_COEFFICIENTS = 2560
 _MAX_ENTRIES = 2**26  # Of one regression.
-_SMALL_PRICE = 2.5
+_SMALL_PRICE = 2.5  # Akaike's price for a coefficient is 2.
 
 
 def excess(fit: Fit, other: Fit) -> float:

@@ -21,7 +21,7 @@ from ._realisation import SHORT, compact, delay_line
 from ._records import as_logs
 from ._uncertainty import tap_errors
 
-_MAX_ORDER = 64
+_MAX_ORDER = 512
 _COVERAGE = 2.5  # Standard errors in `error`.
 # In longest horizons: how far taps are looked for, and how far responses are followed. A response
 # that the model cannot keep must still count towards its error.
@@ -53,7 +53,7 @@ class IdentifiedModel(eqx.Module):
 
         Returns:
             A plant whose state is the last `horizon` inputs. If that takes over 128 states and far
-            fewer give the same taps to 0.01%, a balanced plant with those, whose response dies away
+            fewer give the same taps to 0.1%, a balanced plant with those, whose response dies away
             after `horizon` rather than stopping.
         """
         if self.horizon * self.markov.shape[2] > SHORT and not is_traced(self):
@@ -90,8 +90,8 @@ def identify(
         u: The inputs, with time first, or a list of such arrays for several records. NaN marks a
             gap.
         y: The outputs, likewise.
-        order: How many past outputs, and inputs after their dead time, predict each output. By
-            default the data decide.
+        order: The most poles that each output's response may have. The data decide how many, and
+            never take over 32.
         horizon: The longest lag to keep, up to 2048 / du. The response ends sooner if it sinks into
             its own error. What is cut off counts towards the error.
 
@@ -112,9 +112,9 @@ def identify(
     du = len(logs.u_scale)
     most = MAX_STATES // du
     horizon = as_count(most if horizon is None else horizon, "horizon", most=most)
-    order = None if order is None else as_count(order, "order", most=_MAX_ORDER)
-    check_length(logs.outputs, du, order or LEAST_ORDER)
-    check_frequencies(logs.bridged, order or LEAST_ORDER)
+    order = as_count(_MAX_ORDER if order is None else order, "order", most=_MAX_ORDER)
+    check_length(logs.outputs, du, min(order, LEAST_ORDER))
+    check_frequencies(logs.bridged, min(order, LEAST_ORDER))
     experiment = Experiment(logs.inputs, logs.outputs)
     experiment.check_excitation()
     # Under feedback, y[t] and u[t] are related whether or not the plant has feedthrough.

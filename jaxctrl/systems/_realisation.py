@@ -7,7 +7,9 @@ from jaxtyping import Array, Float
 
 SHORT = 128  # States. A delay line up to this size is as cheap as anything else.
 _HANKEL_ROWS = 256
-_TOLERANCE = 1e-4  # Of each entry's sum of absolute taps.
+_NEGLIGIBLE = (1e-6, 1e-7, 1e-9)  # Of the largest singular value, tried in turn.
+_FOLLOWED = 6  # A realisation must die away within this many horizons.
+_TOLERANCE = 1e-3  # Of each entry's sum of absolute taps.
 
 Matrices = tuple[Any, Any, Any]
 
@@ -35,25 +37,25 @@ def compact(markov: Float[np.ndarray, "taps dy du"], tail: float) -> Matrices | 
     windows = np.lib.stride_tricks.sliding_window_view(taps / y_units / u_units, depth, 0)
     hankel = windows.transpose(3, 1, 0, 2).reshape(depth * dy, -1)
     left, values, right = np.linalg.svd(hankel[:, :-du], full_matrices=False)
-    order = int((values > max(np.finfo(markov.dtype).eps, 1e-12) * values[0]).sum())
-    if not 0 < order < min(len(values), lags * du // 2):
-        return None
-    roots = np.sqrt(values[:order])
-    left = left[:, :order]
-    right = right[:order]
-    A = (left / roots).T @ hankel[:, du:] @ (right.T / roots)
-    B = roots[:, None] * right[:, :du] * u_units
-    C = y_units * left[:dy] * roots
-    matrices = tuple(matrix.astype(markov.dtype) for matrix in (A, B, C))
-    return matrices if _reproduces(matrices, taps, tail) else None  # pyright: ignore
+    ranks = {int((values > level * values[0]).sum()) for level in _NEGLIGIBLE}
+    for rank in sorted(ranks):
+        if not 0 < rank < min(len(values), lags * du // 2):
+            break
+        roots = np.sqrt(values[:rank])
+        A = (left[:, :rank] / roots).T @ hankel[:, du:] @ (right[:rank].T / roots)
+        B = roots[:, None] * right[:rank, :du] * u_units
+        C = y_units * left[:dy, :rank] * roots
+        rounded = A.astype(markov.dtype), B.astype(markov.dtype), C.astype(markov.dtype)
+        if _reproduces(rounded, taps, tail):
+            return rounded
+    return None
 
 
 def _reproduces(matrices: Matrices, taps: Float[np.ndarray, "lags dy du"], tail: float) -> bool:
     A, B, C = (matrix.astype(float) for matrix in matrices)
-    slowest = abs(np.linalg.eigvals(A)).max()
-    if slowest ** len(taps) > 0.1:
+    response = np.empty((_FOLLOWED * len(taps), *taps.shape[1:]))
+    if abs(np.linalg.eigvals(A)).max() > 0.05 ** (1 / len(response)):
         return False
-    response = np.empty((4 * len(taps), *taps.shape[1:]))
     for tap in response:
         tap[:] = C @ B
         B = A @ B

@@ -23,10 +23,10 @@ _NEARBY = 32  # Lags: how far past its present dead time a model of order over 2
 class Search:
     """Finds models for one output, with a numerator between lags 1 and `longest`."""
 
-    def __init__(self, records: Sequence[Record], longest: int, order: int | None) -> None:
+    def __init__(self, records: Sequence[Record], longest: int, most_poles: int) -> None:
         self.records = records
         self.longest = longest
-        self.order = order
+        self.most_poles = min(most_poles, _ORDERS[-1])
         self.surprises = surprises([record.u for record in records])
         no_taps = np.zeros((len(records[0].u), longest + 1))
         blank = Model(no_taps, no_taps != 0, np.ones(1), np.ones(1), Start.UNKNOWN)
@@ -34,18 +34,15 @@ class Search:
 
     def fits(self) -> list[Fit]:
         """The best model, and then all the others that were tried."""
-        if self.order is None:
-            fits = self._of_any_order()
-        else:
-            fits = [self.blank, *list(self._rising_orders(self.order, Start.UNKNOWN))[-1:]]
+        fits = self._from_any_state()
         fits += self._from_rest(best_of(fits))
         return [_pruned(best_of(fits)), *fits]
 
-    def _of_any_order(self) -> list[Fit]:
+    def _from_any_state(self) -> list[Fit]:
         """Raise the order while that helps, and then add taps wherever a response is left."""
         compact = [self.blank]
         plain = None
-        for fit in self._rising_orders(_ORDERS[-1], Start.UNKNOWN):
+        for fit in self._rising_orders(self.most_poles, Start.UNKNOWN):
             compact.append(fit)
             stalled = best_of(compact[1:]) not in compact[-2:]
             high = fit.model.order >= _HIGH_ORDER
@@ -75,12 +72,10 @@ class Search:
         fits = []
         begin_off = all((record.u[:, 0] == record.off).all() for record in self.records)
         for start in [Start.STEADY] if begin_off else [Start.STEADY, Start.OFF]:
-            rising = []
-            for fit in self._rising_orders(self.order or _LOW_ORDER, start):
-                rising.append(fit)
-                if self.order is None and fit.model.order >= 2 and excess(fit, best) > _HOPELESS:
+            for fit in self._rising_orders(min(self.most_poles, _LOW_ORDER), start):
+                fits.append(fit)
+                if fit.model.order >= 2 and excess(fit, best) > _HOPELESS:
                     break
-            fits += rising if self.order is None else rising[-1:]
         return fits
 
     def _rising_orders(self, last: int, start: Start) -> Iterator[Fit]:
