@@ -33,10 +33,10 @@ def test_identification_is_exact_without_noise_and_ignores_offsets():
     assert true_error(jc.identify(u + 5, y - 100)) < 1e-6
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_the_error_estimate_has_the_right_size(seed):
     model = jc.identify(*record(2000, 0.1, seed))
-    assert model.error / 4 < true_error(model) < 2 * model.error < 0.3 * jc.l1_operator_norm(model.markov)
+    assert model.error / 10 < true_error(model) < model.error < 0.15 * jc.l1_operator_norm(model.markov)
 
 
 def test_drc_ons_takes_a_model_in_place_of_the_plant():

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from ._criterion import SIGNIFICANT, affordable
-from ._prediction_error import Fit, refined
+from ._criterion import SIGNIFICANT, affordable, best_of
+from ._prediction_error import Fit, refined, started
 from ._regression import Rows, solve, triangular
 from ._whitening import surprises
 
@@ -132,7 +132,8 @@ def check_feedthrough(best: Fit, channel: int, units: Float[np.ndarray, " du"]) 
     direct = Fit(best.model.on(support), records)
     if direct.step()[1] < SIGNIFICANT:
         return
-    direct = refined(direct, 8)
+    afresh = started(direct.model.with_white_noise(), records, 5)
+    direct = refined(best_of([direct, afresh]), 8)
     gains = direct.model.numerator[:, 0]
     # Later taps can stand in for the feedthrough of an input that its own past predicts.
     unpredictable = np.hstack(surprises([record.u for record in records]))

@@ -38,7 +38,7 @@ def evidence(fit: Fit, surprises: Sequence[Rows]) -> Float[np.ndarray, "du lags"
     """For each lag, a chi-square of one degree if the input there tells nothing of the miss."""
     sums = np.zeros(fit.model.support.shape)
     energies = np.full(sums.shape, RESOLUTION**2)
-    longest = sums.shape[1] - 1
+    longest = len(sums[0]) - 1
     skipped = (fit.model.skipped, 0)
     for index, run in zip(fit.used, fit.runs, strict=True):
         miss = np.pad(np.clip(run.innovations, -fit.limit, fit.limit), skipped)

@@ -53,6 +53,11 @@ class Fit:
             square += np.mean((output - np.clip(output, *self._output_range())) ** 2)
         return float(np.sqrt(square))
 
+    @property
+    def straying(self) -> float:
+        """The part of the misfit that is charged for a poor free run."""
+        return float(_STRAYING_WEIGHT * np.log(self.free_run_miss**2 + _GOOD_FREE_RUN**2))
+
     @cached_property
     def _implausibility(self) -> float:
         """Two prior beliefs about an experiment, which matter only when its records are short.
@@ -60,9 +65,8 @@ class Fit:
         One step ahead, a slow response looks much like drift. So a model is favoured if its free
         run follows y, and if it settles within the records.
         """
-        straying = np.log(self.free_run_miss**2 + _GOOD_FREE_RUN**2)
         slowness = np.minimum(2 * self.model.time_constants / len(self._predicted), 32)
-        return float(_STRAYING_WEIGHT * straying + _SLOWNESS_WEIGHT * np.log1p(slowness**2).sum())
+        return float(self.straying + _SLOWNESS_WEIGHT * np.log1p(slowness**2).sum())
 
     def _output_range(self) -> tuple[float, float]:
         """The least and the most output that inputs within their recorded range can cause."""

@@ -56,8 +56,8 @@ def _reproduces(matrices: Matrices, taps: Float[np.ndarray, "lags dy du"], tail:
     response = np.empty((_FOLLOWED * len(taps), *taps.shape[1:]))
     if abs(np.linalg.eigvals(A)).max() > 0.05 ** (1 / len(response)):
         return False
-    for tap in response:
-        tap[:] = C @ B
+    for lag in range(len(response)):
+        response[lag] = C @ B
         B = A @ B
     miss = abs(response[: len(taps)] - taps).sum(0)
     sizes = abs(taps).sum(0)

@@ -151,7 +151,7 @@ def _between_long_gaps(u: Rows) -> list[slice]:
     lengths = gaps[:, 1] - gaps[:, 0]
     cut = lengths >= _LONG_GAP
     cut[np.argsort(-lengths)[_MAX_CUTS:]] = False
-    edges = [0, *gaps[cut].ravel(), len(unknown)]
+    edges = [0, *gaps[cut].ravel(), u.shape[1]]
     return [slice(start, stop) for start, stop in list(pairwise(edges))[::2] if stop > start]
 
 

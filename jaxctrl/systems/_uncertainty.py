@@ -37,7 +37,9 @@ def tap_errors(best: Fit, rivals: Sequence[Fit], first: int, length: int) -> Tap
         errors[np.nonzero(left_out)] += best.free_run_miss / np.sqrt(left_out.sum())
     response = best.model.response(length)
     for rival in rivals:
-        weight = np.clip(1 - excess(rival, best) / _RULED_OUT, 0, 1) ** 2
+        # A spare slow pole can always follow drift, which is no evidence for it.
+        behind = excess(rival, best) + max(best.straying - rival.straying, 0)
+        weight = np.clip(1 - behind / _RULED_OUT, 0, 1) ** 2
         if weight:
             errors = np.maximum(errors, weight * abs(rival.model.response(length) - response))
     return errors
