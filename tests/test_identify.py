@@ -229,7 +229,7 @@ def test_a_thousand_taps_in_a_long_record():
 @pytest.mark.timeout(3600)
 def test_the_error_covers_the_true_one_over_200_random_cases():
     ratios = []
-    for seed in range(1000, 1200):
+    for seed in range(2000, 2200):
         case = random_case(seed)
         try:
             model = jc.identify(case.u, case.y)

@@ -126,20 +126,25 @@ def check_feedthrough(best: Fit, channel: int, units: Float[np.ndarray, " du"]) 
     records = [record._replace(y=record.logged) for record in best.records]
     support = best.model.support.copy()
     support[:, : 2 + best.model.order] = True
-    if not affordable(best.model.on(support), records):
+    model = best.model.on(support)
+    if not model.order:
+        # Feedthrough is noise to a causal model, and may have drowned the rest of the response.
+        model = model._replace(denominator=np.array([1.0, 0.0]))
+    if not affordable(model, records):
         return
-    causal = Fit(best.model.on(support & (np.arange(support.shape[1]) > 0)), records)
-    direct = Fit(best.model.on(support), records)
+    direct = Fit(model, records)
     if direct.step()[1] < SIGNIFICANT:
         return
-    afresh = started(direct.model.with_white_noise(), records, 5)
+    afresh = started(model.with_white_noise(), records, 5)
     direct = refined(best_of([direct, afresh]), 8)
     gains = direct.model.numerator[:, 0]
     # Later taps can stand in for the feedthrough of an input that its own past predicts.
     unpredictable = np.hstack(surprises([record.u for record in records]))
     if (gains @ unpredictable).std() < _FEEDTHROUGH:
         return
-    if refined(causal, 8).misfit_over(direct) > SIGNIFICANT + 2 * len(gains):
+    support = support & (np.arange(support.shape[1]) > 0)
+    causal = refined(Fit(model.on(support), records), 8)
+    if causal.misfit_over(direct) > SIGNIFICANT + 2 * len(gains):
         raise ValueError(
             f"y has direct feedthrough: channel {channel} responds to u in the same step, with "
             f"gains {np.array2string(gains * units, precision=3)}. Subtract that from y, or delay "

@@ -15,6 +15,7 @@ from ._whitening import surprises
 
 _FOLDS = 6
 _DRAWS = 24
+_UNBOUNDED = 1e4  # Of y's spread over u's.
 # A rival counts for less the further it is behind, and not at all past this. The posterior odds
 # fall far faster, but they take the model's form on trust.
 _RULED_OUT = 30.0
@@ -29,12 +30,10 @@ def tap_errors(best: Fit, rivals: Sequence[Fit], first: int, length: int) -> Tap
     the distance to a rival that the data do not rule out, whichever is larger.
     """
     missing = unexplained(best, surprises([record.u for record in best.records]))
-    richer = _with_more_taps(best, missing, first)
-    errors = np.hypot(*_cross_validated(richer, length))
-    left_out = missing & ~richer.model.support
-    if left_out.any():
-        # Too many taps to fit. Between them they may cause all of the miss, as u has unit spread.
-        errors[np.nonzero(left_out)] += best.free_run_miss / np.sqrt(left_out.sum())
+    errors = _own_errors(best, missing, missing, first, length)
+    if missing.any() and errors.sum() > _UNBOUNDED:
+        # The records say nothing of some of the missing lags, so fitting them gives no bound.
+        errors = _own_errors(best, np.zeros_like(missing), missing, first, length)
     response = best.model.response(length)
     for rival in rivals:
         # A spare slow pole can always follow drift, which is no evidence for it.
@@ -45,7 +44,18 @@ def tap_errors(best: Fit, rivals: Sequence[Fit], first: int, length: int) -> Tap
     return errors
 
 
-def _with_more_taps(fit: Fit, missing: Lags, first: int) -> Fit:
+def _own_errors(best: Fit, extra: Lags, missing: Lags, first: int, length: int) -> Taps:
+    """The errors with taps fitted at the `extra` lags, and a bound at the other `missing` ones."""
+    richer = _with_more_taps(best, extra, first)
+    errors = np.hypot(*_cross_validated(richer, length))
+    left_out = missing & ~richer.model.support
+    if left_out.any():
+        # Between them they may cause all of the miss, as u has unit spread.
+        errors[np.nonzero(left_out)] += best.free_run_miss / np.sqrt(left_out.sum())
+    return errors
+
+
+def _with_more_taps(fit: Fit, extra: Lags, first: int) -> Fit:
     model = fit.model
     if not model.size:
         # A slow response is the kind that noise hides best.
@@ -55,7 +65,7 @@ def _with_more_taps(fit: Fit, missing: Lags, first: int) -> Fit:
     support[~support.any(1), 1] = True
     margin = 2 + int(support.sum(1).max()) // 8
     wider = widened(support, margin, first)
-    for lags in (wider | missing, wider, support):
+    for lags in (wider | extra, wider, support):
         if affordable(model.on(lags), fit.records):
             return Fit(model.on(lags), fit.records)
     return fit
