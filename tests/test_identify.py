@@ -175,6 +175,7 @@ def test_a_rough_or_a_traced_response_is_a_delay_line():
     assert_allclose(jax.jit(lambda model: model.as_system().C)(model), U[None, :200])
 
 
+@pytest.mark.slow
 def test_a_simulated_heater_that_is_not_linear():
     u, y = heater_log(11)
     assert free_run_miss(jc.identify(u, y), u, y).max() < 0.15
