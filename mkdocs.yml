@@ -8,6 +8,8 @@ nav:
   - experiments.md
   - live.md
   - variants.md
+  - guard.md
+  - identification.md
   - extending.md
   - api.md
   - papers.md

@@ -2,19 +2,33 @@
 
 import equinox as eqx
 import numpy as np
-import scipy.signal
+import scipy
 from jaxtyping import Array, Float
 
-from .._backend import compiled, in_float64
+from .._backend import is_traced
 from ..core._arrays import Values, as_array, as_count, as_record
-from ._estimation import fit_loop
-from ._linear_controller import static_feedback
+from ._cleaning import fit_output
+from ._identifiability import (
+    LEAST_ORDER,
+    Experiment,
+    check_feedthrough,
+    check_frequencies,
+    check_length,
+    check_response,
+)
 from ._plant import MAX_STATES, LinearSystem
+from ._realisation import SHORT, compact, delay_line
+from ._records import as_logs
+from ._uncertainty import tap_errors
 
-_ORDER = 32
-_LEAST_ORDER = 6
-_ROWS_PER_COEFFICIENT = 4
-_MAX_ENTRIES = 2**27
+_MAX_ORDER = 512
+_COVERAGE = 2.5  # Standard errors in `error`.
+# In longest horizons: how far taps are looked for, and how far responses are followed. A response
+# that the model cannot keep must still count towards its error.
+_SEARCHED = 4
+_FOLLOWED = 6
+
+Taps = Float[np.ndarray, "taps dy du"]
 
 
 class IdentifiedModel(eqx.Module):
@@ -22,8 +36,8 @@ class IdentifiedModel(eqx.Module):
 
     Attributes:
         markov: The impulse response, of shape (taps, dy, du).
-        error: An estimate of the sum over all lags of the norm of its error. A filter of radius
-            under 1 / error keeps the loop stable.
+        error: An estimate, on the high side, of the sum over all lags of the norm of its error. A
+            filter of radius under 1 / error keeps the loop stable.
     """
 
     markov: Float[Array, "taps dy du"]
@@ -31,15 +45,22 @@ class IdentifiedModel(eqx.Module):
 
     @property
     def horizon(self) -> int:
+        """The longest lag."""
         return len(self.markov) - 1
 
     def as_system(self) -> LinearSystem:
-        """The same response as a plant whose state is the last `horizon` inputs."""
-        taps, dy, du = self.markov.shape
-        size = (taps - 1) * du
-        dtype = self.markov.dtype
-        C = self.markov[1:].swapaxes(0, 1).reshape(dy, size)
-        return LinearSystem(np.eye(size, k=-du, dtype=dtype), np.eye(size, du, dtype=dtype), C)
+        """Give the same response as a plant.
+
+        Returns:
+            A plant whose state is the last `horizon` inputs. If that takes over 128 states and far
+            fewer give the same taps to 0.1%, a balanced plant with those, whose response dies away
+            after `horizon` rather than stopping.
+        """
+        if self.horizon * self.markov.shape[2] > SHORT and not is_traced(self):
+            matrices = compact(np.asarray(self.markov), float(self.error))
+            if matrices is not None:
+                return LinearSystem(*matrices)
+        return LinearSystem(*delay_line(self.markov))
 
     def predict(self, u: Values) -> Float[np.ndarray, "steps dy"]:
         """Run the model from rest.
@@ -54,7 +75,8 @@ class IdentifiedModel(eqx.Module):
         du = self.markov.shape[2]
         if u.shape[1] != du:
             raise ValueError(f"u must have shape (steps, {du}), but has shape {u.shape}")
-        return _convolve(np.asarray(self.markov, float), u)
+        taps = np.asarray(self.markov, float)
+        return scipy.signal.fftconvolve(u[:, None], taps, axes=0)[: len(u)].sum(-1)
 
 
 def identify(
@@ -62,15 +84,23 @@ def identify(
 ) -> IdentifiedModel:
     """Estimate a stable plant's response from records in which u[t] first affects y[t + 1].
 
+    Dead times, offsets, initial states, tones and outliers in y are found from the data.
+
     Args:
-        u: The inputs, with time first.
-        y: The outputs, with time first.
-        order: How many past inputs and outputs predict the next output. By default the data
-            decide, up to 32.
-        horizon: The longest lag to keep. The response ends sooner if it sinks into its own error.
+        u: The inputs, with time first, or a list of such arrays for several records. NaN marks a
+            gap.
+        y: The outputs, likewise.
+        order: The most poles that each output's response may have. The data decide how many, and
+            never take over 32.
+        horizon: The longest lag to keep, up to 2048 / du. The response ends sooner if it sinks into
+            its own error. What is cut off counts towards the error.
 
     Returns:
         The model, with an estimate of its error.
+
+    Raises:
+        ValueError: If the records are too short or poorly excited, or show direct feedthrough, an
+            unstable plant or no response.
 
     Examples:
         >>> u, noise = np.random.default_rng(0).normal(size=(2, 1000))
@@ -78,119 +108,48 @@ def identify(
         >>> round(model.markov[1].item(), 2)
         0.5
     """
-    u = as_record(u, "u")
-    y = as_record(y, "y")
-    for name, record in (("u", u), ("y", y)):
-        if record.shape[1] > len(record):
-            raise ValueError(
-                f"{name} has shape {record.shape}, but time must be first: it looks transposed"
-            )
-    if len(u) != len(y):
-        raise ValueError(
-            f"u and y must have the same number of steps, but have {len(u)} and {len(y)}"
-        )
-    du = u.shape[1]
-    dy = y.shape[1]
-    longest = MAX_STATES // du
-    horizon = as_count(min(longest, 1024) if horizon is None else horizon, "horizon", most=longest)
-    orders = _orders(
-        u, y, None if order is None else as_count(order, "order", most=MAX_STATES // (4 * dy))
-    )
+    logs = as_logs(u, y)
+    du = len(logs.u_scale)
+    most = MAX_STATES // du
+    horizon = as_count(most if horizon is None else horizon, "horizon", most=most)
+    order = as_count(_MAX_ORDER if order is None else order, "order", most=_MAX_ORDER)
+    check_length(logs.outputs, du, min(order, LEAST_ORDER))
+    check_frequencies(logs.bridged, min(order, LEAST_ORDER))
+    experiment = Experiment(logs.inputs, logs.outputs)
+    experiment.check_excitation()
+    # Under feedback, y[t] and u[t] are related whether or not the plant has feedthrough.
+    first_lag = int(experiment.feeds_back_at_once())
+    experiment.check_stability(first_lag)
+    longest = min(_SEARCHED * most, max(record.shape[1] for record in logs.inputs) // 2)
 
-    # In units of each channel's spread, so that the cut does not depend on the user's units.
-    u_scale = u.std(0)
-    y_scale = np.where(y.std(0) > 0, y.std(0), 1)
-    scaled = (u - u.mean(0)) / u_scale, (y - y.mean(0)) / y_scale
-    taps, last, error = _best_fit(*scaled, orders, horizon)
-    if last == 0:
-        raise ValueError(
-            "y shows no response to u above its noise: record more steps, or use larger inputs"
-        )
-    sizes = np.linalg.norm(taps, axis=(1, 2))
-    if (
-        last == horizon
-        and horizon >= 64
-        and sizes[-horizon // 4 :].sum() > 0.99 * sizes[: horizon // 4].sum()
-    ):
-        raise ValueError(
-            "the response of y to u does not decay, so the plant is unstable or integrates: "
-            "stabilise it and record the extra input as u, or use drc_ons_unknown with a "
-            "stabilising nominal controller"
-        )
-    units = y_scale[:, None] / u_scale[None]
-    return IdentifiedModel(
-        as_array(taps[: last + 1] * units, "markov"), as_array(error * units.max(), "error")
-    )
+    responses = []
+    errors = []
+    for channel in range(len(logs.y_scale)):
+        best, *rivals = fit_output(logs.of_output(channel), longest, order)
+        if first_lag == 0:
+            check_feedthrough(best, channel, logs.units[channel])
+        responses.append(best.model.response(_FOLLOWED * most).T)
+        errors.append(tap_errors(best, rivals, first_lag, _FOLLOWED * most).T)
+    taps = np.stack(responses, 1)
+    check_response(taps, most)
+    return _truncated(taps, np.stack(errors, 1), logs.units, horizon)
 
 
-def _best_fit(u: np.ndarray, y: np.ndarray, orders: range, horizon: int) -> list[np.ndarray]:
-    def fit(most: int) -> list[np.ndarray]:
-        found = in_float64(_fit, np.float64, u, y, orders[-1], np.minimum(orders, most), horizon)
-        return [np.asarray(part) for part in found]
-
-    fits = [fit(orders[-1])]
-    if fits[0][2] > 0.25 * np.linalg.norm(fits[0][0], axis=(1, 2)).sum():
-        # An input with few frequencies leaves a high order free to do anything at the others. Take
-        # the most certain of the models that, run freely, follow the record about as well as any.
-        fits += [fit(most) for most in (4, 6, 8, 12, 16, 24) if most in orders]
-    misses = np.array([(y - _convolve(taps, u))[len(y) // 2 :].std() for taps, _, _ in fits])
-    return min(
-        (fit for fit, miss in zip(fits, misses, strict=True) if miss <= 1.05 * misses.min()),
-        key=lambda fit: fit[2],
-    )
+def _truncated(
+    taps: Taps, errors: Taps, units: Float[np.ndarray, "dy du"], horizon: int
+) -> IdentifiedModel:
+    """The model in the user's units, with the taps that it leaves out counted as error."""
+    last = min(horizon, _last_lag(taps, errors))
+    markov = as_array(taps[: last + 1] * units, "markov")
+    sizes = np.linalg.norm(taps * units, 2, (1, 2))
+    uncertainty = _COVERAGE * np.linalg.norm(errors * units, 2, (1, 2)).sum()
+    rounding = np.finfo(markov.dtype).eps * sizes.sum()
+    error = uncertainty + sizes[last + 1 :].sum() + rounding
+    return IdentifiedModel(markov, as_array(error, "error"))
 
 
-def _convolve(taps: np.ndarray, u: np.ndarray) -> np.ndarray:
-    return scipy.signal.fftconvolve(u[:, None], taps, axes=0)[: len(u)].sum(-1)
-
-
-@compiled
-def _fit(
-    u: Array, y: Array, order: int, choices: Array, horizon: int
-) -> tuple[Array, Array, Array]:
-    dy = y.shape[1]
-    open_loop = static_feedback(np.zeros((u.shape[1], y.shape[1])))
-    estimate = fit_loop(u, y, u, open_loop, order, choices, 2 * horizon)
-    taps, last = estimate.trusted(horizon, slice(dy))
-    return taps[:, :dy], last, estimate.error_up_to(last, slice(dy))
-
-
-def _orders(u: np.ndarray, y: np.ndarray, order: int | None) -> range:
-    """The model orders that the records are long and rich enough for."""
-    steps, du = u.shape
-    width = u.shape[1] + y.shape[1]
-    per_lag = _ROWS_PER_COEFFICIENT * width + 1
-    least = order or _LEAST_ORDER
-    most = min(order or _ORDER, steps // per_lag)
-    if most < least:
-        raise ValueError(
-            f"u and y are too short: they have {steps} steps, but order {least} needs "
-            f"{least * per_lag}"
-        )
-    if steps * most * width > _MAX_ENTRIES:
-        raise ValueError(
-            f"u and y are too long: the limit at this order is {_MAX_ENTRIES // (most * width):,} "
-            "steps"
-        )
-
-    def fresh(columns: np.ndarray) -> np.ndarray:
-        """Whether each column holds more than a trace of what the ones before it do not."""
-        centred = columns - columns.mean(0)
-        novel = abs(np.diag(np.linalg.qr(centred, mode="r")))
-        return novel > 1e-4 * np.linalg.norm(centred, axis=0) + 1e-12 * np.linalg.norm(
-            columns, axis=0
-        )
-
-    history = np.lib.stride_tricks.sliding_window_view(u, most, 0).mT.reshape(-1, most * du)
-    excited = int(np.cumprod(fresh(history)).sum()) // du
-    if excited < least:
-        raise ValueError(
-            f"u is poorly exciting: it supports a model of order {excited}, but order {least} is "
-            "needed. Use inputs that are independent of each other and hold many frequencies, "
-            "such as white noise"
-        )
-    if not fresh(np.concatenate([y, u], 1))[-du:].all():
-        raise ValueError(
-            "u is poorly exciting: it is a fixed feedback of y, so add an independent signal to it"
-        )
-    return range(order or 1, excited + 1)
+def _last_lag(taps: Taps, errors: Taps) -> int:
+    """Where to end the response, so that what is left out is small beside every entry's error."""
+    tails = np.cumsum(abs(taps[::-1]), 0)[::-1]
+    allowed = 0.1 * np.minimum(errors.sum(0), 0.05 * tails[0]) + 1e-9
+    return max(int((tails > allowed).any((1, 2)).sum()) - 1, 1)
