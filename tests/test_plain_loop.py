@@ -94,7 +94,7 @@ def check_sweep(truth, task, controller):
 
 def check_live(truth, task, controller):
     limits = None if task.input_limits is None else tuple(np.asarray(task.input_limits))
-    live, inputs = jc.Live(controller, task.cost, input_limits=limits, key=truth.seed), []
+    live, inputs = jc.Live(controller, task.cost, input_limits=limits, key=truth.seed, listen=0), []
     for y, u in zip(truth.signals["y"], truth.signals["u"], strict=True):
         inputs.append(live.act(y))
         live.update(u)

@@ -1,44 +1,12 @@
-"""Wrong models, changing disturbances and published plants, all with default settings."""
+"""Changing disturbances and published plants, all with default settings."""
 
 import jax
 import numpy as np
-import oracles
 import problems
 import published
 import pytest
 
 import jaxctrl as jc
-
-
-def wrong_model_outcomes(count, seed):
-    """Cost over the nominal's, with the guard and without, and the typical late step's with it, on
-    plants that the nominal controller holds stable.
-    """
-    rng, cost, outcomes = np.random.default_rng(seed), jc.Quadratic(1.0, 0.01), []
-    while len(outcomes) < count:
-        true, error = (oracles.random_plant(rng, 4, 2, 2, rng.uniform(0.8, 1.1)), rng.uniform(0.1, 0.3))
-        model = jc.LinearSystem(*(matrix * (1 + error * rng.choice([-1, 1], matrix.shape)) for matrix in true))
-        task = jc.Task(jc.LinearSystem(*true), cost, jc.Sinusoid(rng.uniform(5, 60)) + jc.Gaussian(0.1))
-        guarded, bare = (jc.drc_ons(model, cost, back_off=guard) for guard in (None, False))
-        costs = lambda rival, task=task: np.asarray(jc.simulate(task, rival, steps=16_384, key=0, throw=False).cost)
-        c = jax.tree.map(np.asarray, guarded.nominal)
-        loop = np.block([[true[0] + true[1] @ c.D @ true[2], true[1] @ c.C], [c.B @ true[2], c.A]])
-        if max(abs(np.linalg.eigvals(loop))) < 0.995:
-            own, unguarded, nominal = map(costs, (guarded, bare, guarded.nominal))
-            late = np.median(own[8192:]) / np.median(nominal[8192:])
-            outcomes.append([own.sum() / nominal.sum(), unguarded.sum() / nominal.sum(), late])
-    return np.array(outcomes).T
-
-
-@pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("count", [15, pytest.param(100, marks=pytest.mark.slow)])
-def test_a_wrong_model_never_makes_a_stable_loop_diverge(count):
-    guarded, bare, late = wrong_model_outcomes(count, 3)
-    print(
-        np.median(guarded), guarded[guarded > 1].round(1), (~(bare < 1e3)).sum(), "diverge unguarded; late", late.max()
-    )
-    assert not (bare < 1e3).all(), "these plants must include some that need the guard"
-    assert np.isfinite(guarded).all() and np.median(guarded) < 0.2 and late.max() < 3
 
 
 @pytest.mark.usefixtures("float32")

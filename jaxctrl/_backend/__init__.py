@@ -12,6 +12,7 @@ from ._devices import (
 from ._lanes import (
     any_lane,
     if_any_lane,
+    in_few_lanes,
     is_skipping,
     kept,
     map_lanes,
@@ -22,7 +23,7 @@ from ._lanes import (
     when_batched,
 )
 from ._lapack import Square, cholesky, eigh, inverse, lower_inverse, solve
-from ._layout import standard_normal, stored, sum_of_outer_products, transposed, windows
+from ._layout import standard_normal, stored, sum_of_outer_products, switch, transposed, windows
 from ._primitives import WithDerivative, float64_now, in_float64, jvp_of_arrays
 from ._programs import depends_on_key, equations, must_take_turns
 from ._stepping import changes, packed_once, quick_method, soon_on_host, with_changes
@@ -60,6 +61,7 @@ __all__ = [
     "float64_now",
     "fold_rounds",
     "if_any_lane",
+    "in_few_lanes",
     "in_float64",
     "inverse",
     "is_skipping",
@@ -91,6 +93,7 @@ __all__ = [
     "standard_normal",
     "stored",
     "sum_of_outer_products",
+    "switch",
     "transposed",
     "when_batched",
     "windows",

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from ._compiler import on_cpu, precise
 from ._primitives import WithDerivative
-from ._trees import select
+from ._trees import Packed, entry, pack, select
 
 T = TypeVar("T")
 
@@ -102,6 +102,28 @@ def when_batched(single: Callable[..., T], batch: Callable[..., T]) -> Callable[
     function = WithDerivative(lambda *args: switched(*args))
     function.defjvp(lambda primals, tangents: jax.jvp(single, primals, tangents))
     return function
+
+
+def in_few_lanes(needed: Bool[Array, ""], work: Callable[..., T], otherwise: T, *args: PyTree) -> T:
+    """`rarely`, for long work that nearly always some lane needs, but few do.
+
+    A CPU then takes just those, one at a time. `work` must close over no traced values.
+    """
+
+    def single(needed: Array, otherwise: T, args: Packed[Any]) -> T:
+        return rarely(needed, lambda: work(*args.unpack()), otherwise)
+
+    def batch(needed: Array, otherwise: T, args: Packed[Any]) -> T:
+        def take_one(carry: tuple[Array, T]) -> tuple[Array, T]:
+            waiting, results = carry
+            lane = jnp.argmax(waiting)
+            result = work(*entry(args, lane).unpack())
+            results = jax.tree.map(lambda every, one: every.at[lane].set(one), results, result)
+            return waiting.at[lane].set(False), results
+
+        return lax.while_loop(lambda carry: carry[0].any(), take_one, (needed, otherwise))[1]
+
+    return (when_batched(single, batch) if on_cpu() else single)(needed, otherwise, pack(args))
 
 
 def _broadcast(size: int, batched: PyTree, tree: T) -> T:

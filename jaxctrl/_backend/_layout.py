@@ -1,12 +1,17 @@
 """Operations whose plain form XLA's CPU backend lays out badly."""
 
 import math
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ._trees import select
+
+T = TypeVar("T")
 
 
 def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
@@ -21,6 +26,11 @@ def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
 def stored(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The array, computed once. XLA repeats cheap work for each reader, but not a division."""
     return array / (1 + jnp.isnan(array).astype(array.dtype))
+
+
+def switch(flag: Bool[Array, ""], chosen: T, other: T) -> T:
+    """`select` for many small leaves, each of which would otherwise compute the flag anew."""
+    return select(stored(flag.astype(jnp.float32)) > 0, chosen, other)
 
 
 def standard_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:

@@ -38,7 +38,7 @@ def cast(tree: T, dtype: DTypeLike) -> T:
 
 
 def select(condition: Bool[ArrayLike, ""], chosen: T, other: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
 
 
 def detached(tree: T) -> T:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from .._backend import detached, rarely, select
+from .._backend import detached, rarely, switch
 from ..core._arrays import divide, safe_sqrt
 from ..core._linalg import Scalar
 from ..core._status import GuardStatus, Phase
@@ -152,11 +152,11 @@ class Monitor(NamedTuple):
         calm = self._is_calm(sizes, slowness)
         turning = (t + 1) % WINDOW == 0
         if count > 1:
-            return select(turning, noted._turned(), noted), calm
+            return switch(turning, noted._turned(slowness), noted), calm
 
         def decided() -> Monitor:
             after = noted._decided(self, jax.tree.map(jnp.squeeze, sizes), slowness)
-            return select(turning & self._plays & after._plays, after._turned(), after)
+            return switch(turning & self._plays & after._plays, after._turned(slowness), after)
 
         return rarely(turning | ~calm, decided, noted), jnp.bool_(True)
 
@@ -179,9 +179,9 @@ class Monitor(NamedTuple):
     def _decided(self, before: "Monitor", step: Sizes, slowness: Scalar) -> "Monitor":
         """Every transition, once a step has been noted."""
         playing = self._following(before, step.natural)._loosened(step, slowness)
-        playing = select(playing._is_alarmed(step, slowness), playing._paused(slowness), playing)
-        after = select(self._is(Phase.PAUSED), self._waiting(), select(self._plays, playing, self))
-        return select(self._is(Phase.PAUSED), after, after._listening_or_engaging())
+        playing = switch(playing._is_alarmed(step, slowness), playing._paused(slowness), playing)
+        after = switch(self._is(Phase.PAUSED), self._waiting(), switch(self._plays, playing, self))
+        return switch(self._is(Phase.PAUSED), after, after._listening_or_engaging())
 
     # Listening and engaging.
 
@@ -189,7 +189,7 @@ class Monitor(NamedTuple):
         over = self.elapsed >= self.span
         measured = self._measured()
         engaging = measured._engaging(jnp.int32(WINDOW), measured._first_cap)
-        after = select(over & self._is(Phase.LISTENING), engaging, self)
+        after = switch(over & self._is(Phase.LISTENING), engaging, self)
         engaged = over & self._is(Phase.ENGAGING)
         return after._replace(phase=jnp.where(engaged, jnp.int32(Phase.ACTIVE), after.phase))
 
@@ -268,11 +268,14 @@ class Monitor(NamedTuple):
         usual = self.usual * self.window.steps
         return jnp.where(limited, usual, jnp.minimum(usual, rules.HARM * self.window.natural))
 
-    def _turned(self) -> "Monitor":
+    def _turned(self, slowness: Scalar) -> "Monitor":
         """At the end of a window in which the filter played."""
         # Good windows pay a debt off, but earn no credit.
         debt = jnp.maximum(self._debt_now, jnp.minimum(self.debt, 0))
-        after = self._replace(debt=debt)._swollen()._pardoned()._forgetting()
+        tight = rules.HEADROOM * self.window.extra_peak > self.cap
+        growth = jnp.where(tight, self._tolerance.growth / slowness, 0)
+        cap = self.cap * (1 + growth) ** rules.HEADROOM_STEPS
+        after = self._replace(debt=debt, cap=cap)._swollen()._pardoned()._forgetting()
         fading = jnp.maximum(self.window.extra_peak, rules.EXTRA_FADING * self.last.extra_peak)
         after = after._next_window()
         return after._replace(last=after.last._replace(extra_peak=fading))
@@ -292,7 +295,7 @@ class Monitor(NamedTuple):
             outstanding=self.outstanding - 1,
             strikes=jnp.maximum(self.strikes - 1, 0),
         )
-        return select(served & (self.outstanding > 0), pardoned, self)
+        return switch(served & (self.outstanding > 0), pardoned, self)
 
     def _forgetting(self) -> "Monitor":
         """A loud spell that is long over would otherwise drown all that the learner meets."""
@@ -311,12 +314,13 @@ class Monitor(NamedTuple):
             debt=jnp.zeros_like(self.debt),
             memory=Memory(detached(peak), 0 * staleness, memory.renewals + 1, jnp.bool_(True)),
         )
-        return select(due, renewed, self._replace(memory=memory._replace(staleness=staleness)))
+        return switch(due, renewed, self._replace(memory=memory._replace(staleness=staleness)))
 
     # Pausing.
 
     def _paused(self, slowness: Scalar) -> "Monitor":
-        span = rules.FIRST_SPAN * rules.SPAN_GROWTH ** self._real(self.outstanding)
+        first = self._real(jnp.where(self.listened, rules.CAREFUL_SPAN, rules.FIRST_SPAN))
+        span = first * rules.SPAN_GROWTH ** self._real(self.outstanding)
         span = jnp.minimum(jnp.round(span * detached(jnp.sqrt(slowness))), rules.MOST_SPAN)
         return self._next_window()._replace(
             phase=jnp.int32(Phase.PAUSED),
@@ -342,8 +346,8 @@ class Monitor(NamedTuple):
         over = ~first & ~falling & (believable | rising)
 
         span = jnp.where(first | (self.span >= rules.LONG_SPAN), self.span, 2 * self.span)
-        judged = select(over, self._resumed(), self._next_window()._replace(span=span))
-        return select(window.steps >= self._real(self.span), judged, self)
+        judged = switch(over, self._resumed(), self._next_window()._replace(span=span))
+        return switch(window.steps >= self._real(self.span), judged, self)
 
     def _resumed(self) -> "Monitor":
         measured = self._measured()
@@ -354,7 +358,8 @@ class Monitor(NamedTuple):
         at_fault = fell | ~louder
         strikes = jnp.where(at_fault, self.strikes + 1, jnp.maximum(self.strikes - 1, 0))
         judged = measured._replace(strikes=strikes)
-        cap = jnp.maximum(judged._first_cap, jnp.where(at_fault, 0, self.cap))
+        caps = jnp.stack([judged._first_cap, self.cap])
+        cap = jnp.where(at_fault, caps.min(), caps.max())
         return judged._engaging(jnp.clip(self.elapsed // rules.FADE_IN, 1, WINDOW), cap)
 
     # What the rules read.

@@ -1,7 +1,6 @@
 """The names under which a state's leaves are stored, and the migration of each older format."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -27,7 +26,7 @@ STORED_AS = {
 _ROOMY = 1024  # A cap of this many times 32 steps' cost leaves a working filter alone.
 
 Stored = dict[str, np.ndarray]
-Wanted = Mapping[str, Any]  # An example of each leaf that the reader expects.
+Wanted = Mapping[str, object]  # An example of each leaf that the reader expects.
 
 
 def named_leaves(state: PyTree) -> dict[str, object]:
@@ -86,7 +85,8 @@ def _watch_as_monitor(arrays: Stored, owner: str) -> Stored:
         span=np.full(gain.shape, WINDOW, np.int32),
     )
     kept = {name: array for name, array in arrays.items() if not name.startswith(prefix)}
-    return kept | {f"{owner}.monitor{name}": leaf for name, leaf in named_leaves(monitor).items()}
+    leaves = named_leaves(monitor).items()
+    return kept | {f"{owner}.monitor{name}": np.asarray(leaf) for name, leaf in leaves}
 
 
 _MIGRATIONS = {1: _from_format_1}  # From each format to the next.

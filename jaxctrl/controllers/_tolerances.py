@@ -34,11 +34,13 @@ class Tolerance(NamedTuple):
 TOLERANCES = {
     Trust.GUESSED: Tolerance(cap=5.0, growth=0.32, real=6.5, natural=36.0, debt=13.0),
     Trust.MEASURED: Tolerance(cap=2.5, growth=0.15, real=8.0, natural=80.0, debt=40.0),
-    Trust.LISTENED: Tolerance(cap=0.025, growth=0.125, real=3.0, natural=8.0, debt=50.0),
+    Trust.LISTENED: Tolerance(cap=0.025, growth=0.125, real=2.5, natural=7.0, debt=50.0),
     Trust.STRUCK: Tolerance(cap=5.0, growth=0.12, real=4.0, natural=8.0, debt=3.7),
 }
 STRIKE = 0.25  # Each strike multiplies `cap` and `growth` by this.
 ROOM_TO_GROW = 6.0  # The cap grows only while the real cost is under this many levels.
+HEADROOM = 4.0  # A cap that is under this many times a window's extra inputs grows too,
+HEADROOM_STEPS = 4  # as if it had bound for this many steps.
 HARM = 1.1  # A real cost of more than this times the estimated nominal's adds to the debt too.
 LIMITED = 1e-3  # Input limits that did this share of the real cost may be to blame instead.
 
@@ -54,7 +56,8 @@ EXCELLENT = 0.004  # While the real cost is under this share of the nominal's, t
 SWELL_POWER = 2.0  # a swell, but no faster than this power of the time.
 
 # Pauses.
-FIRST_SPAN = 4  # The first pause is judged after each this many steps.
+FIRST_SPAN = 4  # The first pause is judged after each this many steps,
+CAREFUL_SPAN = 32  # or this many if the guard has listened.
 SPAN_GROWTH = 4.0  # With each alarm that has not been forgiven.
 LONG_SPAN = 64  # Shorter spans double for as long as the pause goes on.
 MOST_SPAN = 2**20

@@ -5,6 +5,7 @@ first, then all its updates, and then the effect of the extra inputs. Only that 
 by step, where a guard has to act.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._backend import BLOCK, if_any_lane, stack_of_one
+from .._backend import BLOCK, in_few_lanes, stack_of_one
 from ..controllers._drc import DRC, Filters, Learned, Played, Rounds
 from ..core._controller import Controller
 from ..core._cost import Schedule
@@ -26,7 +27,7 @@ from ..systems._linear_controller import (
     input_response,
 )
 from ..systems._plant import LinearSystem
-from ..systems._response import Lifted, Response, StateSpace
+from ..systems._response import Lifted
 from ._plain_loop import Loop
 from ._records import Steps
 
@@ -129,40 +130,54 @@ def _play(
     controller: DRC[Any], learned: Learned, rounds: Rounds, costs: Stage, reports_guard: bool
 ) -> _Playing:
     """Play the filters and record the result, apart from the nominal controller's state."""
-    lifted = controller.core.response
-    assert isinstance(lifted, Lifted)
-    stepped = StateSpace(lifted.A, lifted.B, lifted.C, lifted.D).part(
-        slice(rounds.natural.shape[1])
-    )
     # What playing leaves alone stays out of the branches, which would copy it.
     core = learned.state.core
-    start = learned.state.with_core(core._replace(learner=None, regressors=None))
+    state = learned.state.with_core(core._replace(learner=None, regressors=None))
+    arguments = state, rounds, costs, learned.filters
+    if reports_guard:
+        playing = _one_by_one(True, _stepping(controller), *arguments)
+    else:
+        playing, exact = _together(controller, *arguments)
+        if controller.guard_status(state) is not None:
+            again = functools.partial(_one_by_one, False)
+            playing = in_few_lanes(~exact, again, playing, _stepping(controller), *arguments)
+    whole = playing.state.core._replace(learner=core.learner, regressors=core.regressors)
+    return playing._replace(state=playing.state.with_core(whole))
 
-    def together(
-        response: Response, state: PyTree, rounds: Rounds, costs: Stage, filters: Filters
-    ) -> tuple[_Playing, Bool[Array, ""]]:
-        extra = controller.play(state, rounds, filters)
-        moved, effect = response.run(state.core.response, extra)
-        played = Played(filters, extra, rounds.natural + effect, core.nominal, moved)
-        state, exact = controller.record(state, rounds, costs, played)
-        return _Playing(state, extra, played.v, None), exact
 
+def _together(
+    controller: DRC[Any], state: PyTree, rounds: Rounds, costs: Stage, filters: Filters
+) -> tuple[_Playing, Bool[Array, ""]]:
+    extra = controller.play(state, rounds, filters)
+    response, effect = controller.core.response.run(state.core.response, extra)
+    played = Played(filters, extra, rounds.natural + effect, state.core.nominal, response)
+    state, exact = controller.record(state, rounds, costs, played)
+    return _Playing(state, extra, played.v, None), exact
+
+
+def _one_by_one(
+    reports_guard: bool,
+    controller: DRC[Any],
+    state: PyTree,
+    rounds: Rounds,
+    costs: Stage,
+    filters: Filters,
+) -> _Playing:
     def step(state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-        each, cost, filter = stack_of_one(inputs)
-        playing, _ = together(stepped, state, each._replace(history=rounds.history), cost, filter)
+        this_round, *rest = stack_of_one(inputs)
+        playing, _ = _together(
+            controller, state, this_round._replace(history=rounds.history), *rest
+        )
         guard = controller.guard_status(playing.state) if reports_guard else None
         return playing.state, (playing.extra[0], playing.v[0], guard)
 
-    def one_by_one() -> _Playing:
-        inputs = rounds._replace(history=None), costs, learned.filters
-        state, outputs = lax.scan(step, start, inputs)
-        return _Playing(state, *outputs)
+    state, outputs = lax.scan(step, state, (rounds._replace(history=None), costs, filters))
+    return _Playing(state, *outputs)
 
-    if reports_guard:
-        playing = one_by_one()
-    else:
-        playing, exact = together(lifted, start, rounds, costs, learned.filters)
-        if controller.guard_status(start) is not None:
-            playing = if_any_lane(~exact, one_by_one, playing)
-    whole = playing.state.core._replace(learner=core.learner, regressors=core.regressors)
-    return playing._replace(state=playing.state.with_core(whole))
+
+def _stepping(controller: DRC[Any]) -> DRC[Any]:
+    """The controller with its lifted model as one that gives [y; u] a step at a time."""
+    dy, du, _ = controller.signature
+    lifted = controller.core.model
+    assert isinstance(lifted, Lifted)
+    return eqx.tree_at(lambda drc: drc.core.model, controller, lifted.part(slice(dy + du)))

@@ -89,7 +89,9 @@ class Live:
     @property
     def guard(self) -> GuardStatus | None:
         """What the controller's guard is doing, if it has one."""
-        return self._controller.guard_status(self.state)
+        if self._program is None:
+            return self._controller.guard_status(self._initial)
+        return self._program.guard(self._packed)
 
     def act(self, y: Values) -> Float[np.ndarray, " du"]:
         """Begin a step.

@@ -17,7 +17,7 @@ from .._backend import compiled, skipping_rare_work, soon_on_host
 from ..core._context import Context
 from ..core._controller import Controller, Signature
 from ..core._cost import Cost
-from ..core._status import Fault, as_info, fault_if
+from ..core._status import Fault, GuardStatus, as_info, fault_if
 from ..evaluation._plain_loop import check_state_kept, returned
 
 Buffers = list[Array]  # The time and the controller's state, as one array for each dtype.
@@ -36,13 +36,14 @@ class Program:
         self._leaves, self._structure = jax.tree.flatten((jnp.int32(0), state))
         self._dtypes = list(dict.fromkeys(leaf.dtype for leaf in self._leaves))
         self._act = compiled(lambda buffers, y: self._acted(buffers, y)[0], jax.jit)
+        self._guard = compiled(lambda state: controller.guard_status(self.unpack(state)), jax.jit)
         self._whole_update = compiled(self._updated, jax.jit)
         self._usual_update = compiled(self._updated_as_usual, jax.jit)
 
         # Running each once makes the first real step on time.
         examples = self.pack(0, state), np.zeros(self.dy, dtype), np.zeros(self.du, dtype)
         updates = self._whole_update(*examples), self._usual_update(*examples)
-        jax.block_until_ready((self._act(*examples[:2]), updates))
+        jax.block_until_ready((self._act(*examples[:2]), self._guard(examples[0]), updates))
 
     def act(self, buffers: Buffers, y: Sample) -> np.ndarray:
         return soon_on_host(self._act(buffers, y))
@@ -55,6 +56,9 @@ class Program:
             after, code = self._whole_update(buffers, y, u)
             fault = soon_on_host(code).item()
         return after, fault
+
+    def guard(self, buffers: Buffers) -> GuardStatus | None:
+        return self._guard(buffers)
 
     def fits(self, state: PyTree) -> bool:
         own = [leaf.dtype for leaf in self._leaves[1:]]
