@@ -39,7 +39,10 @@ def explorer(key=3):
 
 
 # How each stored Live was built, and the steps that it had taken.
-LIVE = {"live": (lambda: jc.Live(problems.controller(), problems.cost(), listen=0), 100), "explorer": (explorer, 300)}
+LIVE = {
+    "live": (lambda **settings: jc.Live(problems.controller(**settings), problems.cost(), listen=0), 100),
+    "explorer": (explorer, 300),
+}
 
 
 def drive(live, x, times, actuator=lambda u: u):

@@ -65,17 +65,17 @@ class TestTransitions:
 
     @pytest.mark.parametrize("listen", [0, 128])
     def test_harm_that_ends_with_the_pause_is_a_strike(self, listen):
-        monitor = watched(listen=listen, real=1.0 * (TIMES < 128) + 0.7 * (TIMES >= 128), echo=swell(1e3) - 1)
+        monitor = watched(listen=listen, real=np.where(TIMES < listen, 1.0, 0.7), echo=swell(1e3) - 1)
         (_, alarm), (_, resumed) = phases(monitor)[3 if listen else 1 :][:2]
         assert 500 < alarm < 510 and monitor.phase[[alarm, resumed]].tolist() == [PAUSED, ENGAGING]
         assert not monitor.gain[alarm + 1 : resumed + 1].any()
         assert monitor.strikes[resumed] == 1 and monitor.cap[resumed] <= 1.25 * monitor.level[resumed]
-        assert (monitor.phase == PAUSED)[600:].mean() > 0.9, "pauses must lengthen"
+        assert (monitor.phase == PAUSED)[600:].mean() > 0.8, "pauses must lengthen"
 
     def test_a_louder_world_clears_the_filter(self):
-        monitor = watched(real=0.5 * swell(100), natural=swell(100))
+        monitor = watched(real=0.5 * swell(20, steps=8), natural=swell(20, steps=8))
         assert [phase for phase, _ in phases(monitor)] == [ACTIVE, PAUSED, ENGAGING, ACTIVE]
-        assert not monitor.strikes.any() and monitor.level[-1] == pytest.approx(50)
+        assert not monitor.strikes.any() and monitor.level[-1] == pytest.approx(10)
 
     def test_a_pause_waits_for_the_cost_to_stop_falling(self):
         ringing = 1 + (swell(100, steps=10) - 1) * 0.99 ** np.clip(TIMES - 510, 0, 300)

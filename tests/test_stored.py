@@ -43,37 +43,49 @@ def test_results(number):
         assert_allclose(results.cost[0, 4], run.cost, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", study.LIVE)
-def test_live_states(kind):
+def as_stored(number):
+    """Format 1's guard never acted in the stored runs, where today's may."""
+    return dict(back_off=False) if number == 1 else {}
+
+
+@pytest.mark.parametrize("number", FORMATS)
+@pytest.mark.parametrize("kind", ["live", pytest.param("explorer", marks=pytest.mark.slow)])
+def test_live_states(kind, number):
     build, steps = study.LIVE[kind]
-    live = build()
-    x = study.drive(live, np.zeros(2), range(steps))[0]
-    expected = study.drive(live, x, range(steps, 2 * steps))[1]
-    for number in FORMATS:
-        live.load(STORED / f"{kind}-format-{number}.npz")
-        assert live.steps == steps
-        assert_allclose(study.drive(live, x, range(steps, 2 * steps))[1], expected, atol=1e-6)
+    unbroken = build(**as_stored(number)) if kind == "live" else build()
+    x = study.drive(unbroken, np.zeros(2), range(steps))[0]
+    expected = study.drive(unbroken, x, range(steps, 2 * steps))[1]
+    live = build() if number == 1 else unbroken
+    live.load(STORED / f"{kind}-format-{number}.npz")
+    assert live.steps == steps
+    assert_allclose(study.drive(live, x, range(steps, 2 * steps))[1], expected, atol=1e-6)
 
 
 @pytest.mark.slow
 def test_every_kind_of_controllers_state():
     controllers = problems.one_of_each()
     like = {name: controller.init() for name, controller in controllers.items()}
-    expected = {name: problems.stepped(controller) for name, controller in controllers.items()}
     for number in FORMATS:
         found = jc.load_state(STORED / f"each-kind-format-{number}.npz", like)
-        chex.assert_trees_all_close(found, expected, atol=1e-9)
+        for name, controller in controllers.items():
+            if number == 1 and isinstance(controller, jc.DRC):
+                chex.assert_trees_all_close(found[name].core, problems.stepped(controller.core), atol=1e-9)
+            else:
+                chex.assert_trees_all_close(found[name], problems.stepped(controller), atol=1e-9)
+
+
+def check_continues(path, number, tolerance):
+    task, controller = problems.task(), problems.controller()
+    like = jc.simulate(task, controller, steps=100, key=1).final
+    stored = jc.load_state(path, like, controller=controller)
+    expected = jc.simulate(task, problems.controller(**as_stored(number)), steps=200, key=0).u[100:]
+    assert stored.t == 100
+    assert_allclose(jc.simulate(task, controller, steps=100, start=stored).u, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("number", FORMATS)
 def test_a_runs_final_state(number):
-    task, controller = problems.task(), problems.controller()
-    final = jc.simulate(task, controller, steps=100, key=0).final
-    like = jc.simulate(task, controller, steps=100, key=1).final
-    stored = jc.load_state(STORED / f"run-format-{number}.npz", like, controller=controller)
-    continued, expected = (jc.simulate(task, controller, steps=100, start=start) for start in (stored, final))
-    assert stored.t == 100
-    assert_allclose(continued.u, expected.u, atol=1e-6)
+    check_continues(STORED / f"run-format-{number}.npz", number, 1e-6)
 
 
 @pytest.mark.parametrize("number", FORMATS)
@@ -121,10 +133,7 @@ def test_a_sweep_in_format_1_refuses_another_experiment(swept, tmp_path):
     xr.testing.assert_allclose(jc.sweep(recorded, folder=folder, **study.AXES), swept)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_float32_run_continues_with_or_without_a_stored_audit(version, float32):
-    task, controller = problems.task(), problems.controller()
-    like = jc.simulate(task, controller, steps=100, key=0).final
-    stored = jc.load_state(problems.HERE / "stored" / f"run-float32-format-{version}.npz", like)
-    found, expected = (jc.simulate(task, controller, steps=100, start=start).u for start in (stored, like))
-    assert_allclose(found, expected, atol=1e-3)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", FORMATS)
+def test_a_float32_run_continues_with_or_without_a_stored_audit(number, float32):
+    check_continues(STORED / f"run-float32-format-{number}.npz", number, 1e-3)

@@ -69,20 +69,28 @@ def _from_format_1(arrays: Stored, wanted: Wanted) -> Stored:
 
 
 def _watch_as_monitor(arrays: Stored, owner: str) -> Stored:
-    """Format 1 backed off by other measures. The guard keeps its verdicts, and finds a level."""
+    """Format 1 backed off by other measures. The guard keeps its verdicts, and its leniency.
+
+    `ceiling` bounded the cost of a window, and three times that was tolerated on average.
+    """
     prefix = f"{owner}.watch."
     watch = {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
     gain = watch["gain"]
     strikes = np.floor(watch["strikes"]).astype(np.int32)
+    a_window = np.full(gain.shape, WINDOW, np.int32)
     fresh = Monitor.initial(0, gain.dtype)
     monitor = jax.tree.map(lambda leaf: np.full(gain.shape, leaf), fresh)._replace(
         phase=np.where(gain == 0, Phase.PAUSED, Phase.ACTIVE).astype(np.int32),
         gain=gain,
+        level=watch["ceiling"],
         cap=(_ROOMY * gain**2 * np.maximum(watch["ceiling"], watch["felt"])).astype(gain.dtype),
         alarms=watch["alarms"],
         strikes=strikes,
         outstanding=strikes,
-        span=np.full(gain.shape, WINDOW, np.int32),
+        usual=3 * watch["ceiling"] / WINDOW,
+        elapsed=a_window,
+        span=a_window,
+        age=a_window,
     )
     kept = {name: array for name, array in arrays.items() if not name.startswith(prefix)}
     leaves = named_leaves(monitor).items()
