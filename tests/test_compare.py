@@ -57,7 +57,10 @@ def test_results_open_with_plain_xarray_and_say_how_they_were_made(results, tmp_
 
 def test_results_in_the_first_format_open_whole(results):
     stored = jc.load_results(problems.HERE / "stored" / "results-format-1.nc")
-    xr.testing.assert_allclose(stored, results.drop_vars("regret_uncertain"), rtol=1e-6, atol=1e-6)
+    unguarded = dict(controller=slice(1, None))  # The guard has changed since.
+    expected = results.drop_vars("regret_uncertain")
+    xr.testing.assert_allclose(stored[unguarded], expected[unguarded], rtol=1e-6, atol=1e-6)
+    assert stored.sizes == expected.sizes
     assert stored.attrs["jaxctrl_format"] == 1 and stored.attrs.keys() == results.attrs.keys()
 
 

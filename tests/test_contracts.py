@@ -106,7 +106,7 @@ def test_controller(name, rng):
     controller, task = controller_and_task(name)
     dy, du = task.plant.dy, task.plant.du
     controller.check(dy, du, 50)
-    live = jc.Live(controller, task.cost, key=3)
+    live = jc.Live(controller, task.cost, key=3, listen=0)
     key = jax.random.key(3) if name == "clairvoyant" else jax.random.fold_in(jax.random.key(3), 2)
     state = first = controller.init(key)
     for t, y in enumerate(jnp.asarray(rng.normal(size=(4, dy)))):

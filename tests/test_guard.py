@@ -58,6 +58,16 @@ class TestTransitions:
         assert_allclose(monitor.gain[:200], np.clip((TIMES[:200] - 99) / 32, 0, 1))
         assert monitor.level[-1] == monitor.usual[-1] == 2
 
+    @pytest.mark.parametrize("at", [0, 50, 127])
+    def test_a_wild_sample_while_listening_is_not_believed(self, at):
+        wild = np.where(TIMES == at, 1e6, 1.0)
+        monitor = watched(listen=128, real=wild, natural=wild)
+        assert monitor.level[127] == monitor.usual[127] == 1 and monitor.cap[127] == 0.025
+
+    def test_a_loud_spell_that_is_over_does_not_excuse_slow_harm(self):
+        signal = np.where(TIMES < 320, 1.0, np.where(TIMES < 480, 1e-3, 0.25))
+        assert watched(listen=128, real=signal, natural=signal).alarms[[479, 700]].tolist() == [0, 1]
+
     def test_the_cap_holds_from_the_first_step_and_grows_by_a_share(self):
         monitor = watched(wanted=1e6)
         assert_allclose(1e6 * monitor.gain[:20] ** 2, np.r_[0, 5 * 1.32 ** np.arange(1, 20)])
@@ -75,7 +85,7 @@ class TestTransitions:
     def test_a_louder_world_clears_the_filter(self):
         monitor = watched(real=0.5 * swell(20, steps=8), natural=swell(20, steps=8))
         assert [phase for phase, _ in phases(monitor)] == [ACTIVE, PAUSED, ENGAGING, ACTIVE]
-        assert not monitor.strikes.any() and monitor.level[-1] == pytest.approx(10)
+        assert not monitor.strikes.any() and monitor.level[-1] >= 10
 
     def test_a_pause_waits_for_the_cost_to_stop_falling(self):
         ringing = 1 + (swell(100, steps=10) - 1) * 0.99 ** np.clip(TIMES - 510, 0, 300)

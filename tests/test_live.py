@@ -10,7 +10,7 @@ import jaxctrl as jc
 
 def test_limits_and_the_applied_input_give_what_simulate_gives():
     task = jc.Task(problems.plant(), problems.cost(), jc.Sinusoid(30), input_limits=(-1.0, 1.5))
-    live = jc.Live(problems.controller(), task.cost, input_limits=(-1.0, np.inf))
+    live = jc.Live(problems.controller(), task.cost, input_limits=(-1.0, np.inf), listen=0)
     inputs = drive(live, np.zeros(2), range(200), lambda u: np.minimum(u, 1.5))[1]
     assert (inputs.min(), inputs.max()) == (-1.0, 1.5)
     assert_allclose(inputs, jc.simulate(task, problems.controller(), steps=200).u, atol=1e-8)

@@ -90,7 +90,7 @@ class Monitor(NamedTuple):
     age: Count  # Since the start or the last knock.
     window: Window
     last: Window  # The one before.
-    trigger: Window  # What raised the last alarm.
+    trigger: Window  # What raised the last alarm; while listening, the quietest window.
     memory: Memory
 
     @staticmethod
@@ -187,24 +187,43 @@ class Monitor(NamedTuple):
 
     def _listening_or_engaging(self) -> "Monitor":
         over = self.elapsed >= self.span
-        measured = self._measured()
-        engaging = measured._engaging(jnp.int32(WINDOW), measured._first_cap)
-        after = switch(over & self._is(Phase.LISTENING), engaging, self)
+        listening = self._is(Phase.LISTENING)
+        heard = self._heard()
+        vetted = heard._vetted()
+        after = switch(listening & (self.window.steps >= WINDOW), heard, self)
+        after = switch(
+            listening & over, vetted._engaging(jnp.int32(WINDOW), vetted._first_cap), after
+        )
         engaged = over & self._is(Phase.ENGAGING)
         return after._replace(phase=jnp.where(engaged, jnp.int32(Phase.ACTIVE), after.phase))
 
-    def _measured(self) -> "Monitor":
-        """With what this window, in which nothing was added, says of the nominal controller."""
+    def _heard(self) -> "Monitor":
+        """With this window added to the level and the usual cost. `trigger` keeps the quietest."""
         window = self.window
-        return self._replace(
-            level=window.real_peak,
-            usual=divide(window.real, window.steps),
-            debt=jnp.zeros_like(self.debt),
+        excess = window.real - window.steps * self.usual
+        # The first may hold only the start from rest.
+        counts = (window.steps >= WINDOW) & (self.elapsed > WINDOW)
+        quietest = (self.trigger.steps == 0) | (window.real_peak < self.trigger.real_peak)
+        return self._next_window()._replace(
+            level=jnp.maximum(self.level, window.real_peak),
+            usual=self.usual + divide(excess, self._real(self.elapsed)),
+            trigger=switch(counts & quietest, window, self.trigger),
         )
+
+    def _vetted(self) -> "Monitor":
+        """A wild sample or a knock while listening must not excuse harm afterwards."""
+        quiet = self.trigger
+        uneven = (quiet.steps > 0) & (self.level > rules.UNEVEN * quiet.real_peak)
+        return switch(uneven, self._measured(quiet), self)
+
+    def _measured(self, window: Window) -> "Monitor":
+        """With what a window in which nothing was added says of the nominal controller."""
+        usual = divide(window.real, window.steps)
+        return self._replace(level=window.real_peak, usual=usual, debt=jnp.zeros_like(self.debt))
 
     def _engaging(self, steps: Count, cap: Scalar) -> "Monitor":
         phase = jnp.int32(Phase.ENGAGING)
-        return self._next_window()._replace(phase=phase, elapsed=jnp.int32(0), span=steps, cap=cap)
+        return self._replace(phase=phase, elapsed=jnp.int32(0), span=steps, cap=cap)
 
     # Playing.
 
@@ -275,7 +294,11 @@ class Monitor(NamedTuple):
         tight = rules.HEADROOM * self.window.extra_peak > self.cap
         growth = jnp.where(tight, self._tolerance.growth / slowness, 0)
         cap = self.cap * (1 + growth) ** rules.HEADROOM_STEPS
-        after = self._replace(debt=debt, cap=cap)._swollen()._pardoned()._forgetting()
+        # A careful guard does not let a loud spell that is over excuse slow harm.
+        peak = self._recent.natural_peak
+        hushed = (self.listened | (self.strikes > 0)) & (self.level > rules.FAINT * peak)
+        usual = jnp.where(hushed, jnp.minimum(self.usual, peak), self.usual)
+        after = self._replace(debt=debt, cap=cap, usual=usual)._swollen()._pardoned()._forgetting()
         fading = jnp.maximum(self.window.extra_peak, rules.EXTRA_FADING * self.last.extra_peak)
         after = after._next_window()
         return after._replace(last=after.last._replace(extra_peak=fading))
@@ -350,14 +373,14 @@ class Monitor(NamedTuple):
         return switch(window.steps >= self._real(self.span), judged, self)
 
     def _resumed(self) -> "Monitor":
-        measured = self._measured()
+        measured = self._measured(self.window)
         fell = self.window.natural_peak < rules.FELL * self.trigger.natural_peak
         louder = (measured.level > rules.LOUDER * self.level) | (
             measured.usual > rules.LOUDER * self.usual
         )
         at_fault = fell | ~louder
         strikes = jnp.where(at_fault, self.strikes + 1, jnp.maximum(self.strikes - 1, 0))
-        judged = measured._replace(strikes=strikes)
+        judged = measured._next_window()._replace(strikes=strikes)
         caps = jnp.stack([judged._first_cap, self.cap])
         cap = jnp.where(at_fault, caps.min(), caps.max())
         return judged._engaging(jnp.clip(self.elapsed // rules.FADE_IN, 1, WINDOW), cap)

@@ -44,7 +44,8 @@ HEADROOM_STEPS = 4  # as if it had bound for this many steps.
 HARM = 1.1  # A real cost of more than this times the estimated nominal's adds to the debt too.
 LIMITED = 1e-3  # Input limits that did this share of the real cost may be to blame instead.
 
-# How the level rises.
+# How the level is set, and how it rises.
+UNEVEN = 16.0  # If listening finds a peak this far above a window's, that window is believed.
 KNOCK = 32.0  # No instability multiplies the signals' size by this in one step.
 KNOCK_CREDIT = 128.0  # The debt, in levels, that a knock is forgiven.
 ONSET = 8  # After the start or a knock, the level follows for this many steps,
