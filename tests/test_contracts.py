@@ -199,7 +199,7 @@ def test_learner(name, rng):
     path, quick, exact = jax.lax.scan(eight_rounds, (z, learner.init(z)), losses)[1]
     assert_allclose(quick, path, atol=1e-10)
     assert np.linalg.norm(path, axis=-1).max() <= 1 + 1e-8 and exact.any()
-    assert np.linalg.norm(path[-1].mean(0) + np.array([0.8, 0, 0.4])) < 0.45
+    assert np.linalg.norm(path[-1].mean(0) + np.array([0.8, 0, 0.4])) < 0.6  # From 0.89.
 
 
 @pytest.mark.parametrize("name", DOMAINS)

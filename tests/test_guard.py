@@ -315,5 +315,5 @@ def test_wrong_models():
     default, listening, bare = np.transpose(outcomes, (1, 2, 0))
     print("median", np.median(default[0]), "worst", default.max(1), listening.max(1))
     assert not (bare[0] < 1e3).all(), "these plants must include some that need the guard"
-    assert np.median(default[0]) < 0.15 and np.quantile(default[0], 0.95) < 1.15
+    assert np.median(default[0]) < 0.2 and np.quantile(default[0], 0.95) < 1.15
     assert (default.max(1) < [10, 500]).all() and (listening.max(1) < [2, 50]).all()

@@ -229,6 +229,8 @@ class Monitor(NamedTuple):
 
     def _following(self, before: "Monitor", natural: Scalar) -> "Monitor":
         """The level rises to what the filter cannot have caused."""
+        # This step's extra input counts too, so a filter that is already large is suspected.
+        before = before._replace(window=before.window._replace(extra_peak=self.window.extra_peak))
         knock = before._is_knock(natural)
         age = jnp.where(knock, 1, self.age)
         onset = age <= rules.ONSET
