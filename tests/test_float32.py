@@ -146,7 +146,7 @@ def test_designs_are_the_same_with_and_without_jit():
         observed, cost = jc.LinearSystem(plant.A, plant.B), problems.cost()
         controller = jc.drc_ons(plant, cost)
         gains = jc.lqr(observed, cost).D, jc.h_infinity(observed, cost).D, controller.nominal.C
-        return *gains, controller.reach, jc.solve_dare(plant.A, plant.B, 1.0, 1.0)
+        return *gains, controller.core.reach, jc.solve_dare(plant.A, plant.B, 1.0, 1.0)
 
     plant = problems.lags(4, 0.1)
     for compiled, eager in zip(jax.jit(designs)(plant), designs(plant), strict=True):

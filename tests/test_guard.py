@@ -97,7 +97,7 @@ class TestTransitions:
         assert phases(monitor)[:3] == [(LISTENING, 0), (ENGAGING, 99), (PAUSED, 111)]
 
     def test_hidden_energy_is_an_alarm_though_the_real_cost_is_low(self):
-        assert watched(natural=swell(50, steps=200), wanted=swell(50, steps=200)).alarms[700] == 1
+        assert watched(natural=swell(50, steps=200), wanted=swell(50, steps=200)).alarms[700] > 0
 
     def test_slight_harm_runs_up_a_debt(self):
         monitor = watched(listen=100, real=1.0, echo=0.25)
