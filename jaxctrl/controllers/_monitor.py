@@ -87,7 +87,7 @@ class Monitor(NamedTuple):
     listened: Flag
     elapsed: Count  # Since the start, the last alarm, the last engaging or the last pardon.
     span: Count  # How long to listen, to fade in, or to wait before judging a pause.
-    age: Count  # Since the start or the last knock.
+    age: Count  # Steps outside pauses, since the start or the last knock.
     window: Window
     last: Window  # The one before.
     trigger: Window  # What raised the last alarm; while listening, the quietest window.
@@ -142,7 +142,7 @@ class Monitor(NamedTuple):
         noted = self._replace(
             window=self.window.adding(sizes),
             elapsed=self.elapsed + count,
-            age=self.age + count,
+            age=self.age + jnp.where(self._is(Phase.PAUSED), 0, count).astype(jnp.int32),
             memory=self.memory._replace(loudest=loudest, due=jnp.bool_(False)),
         )
         if slowness is None:
