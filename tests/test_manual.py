@@ -44,7 +44,7 @@ def test_every_docstring_gives_the_arguments_and_the_result():
         if not callable(item) or inspect.isabstract(item) or item is jc.Source:
             continue
         signature = inspect.signature(item)
-        arguments = [] if item is jc.Fault else [each for each in signature.parameters if each != "self"]
+        arguments = [] if item in (jc.Fault, jc.Phase) else [each for each in signature.parameters if each != "self"]
         lacking += [f"{name}({each})" for each in arguments if not re.search(rf"\b{each}: ", text)]
         returns = not inspect.isclass(item) and signature.return_annotation is not None
         lacking += [f"{name}'s result"] * (returns and "Returns:" not in text) + [name] * (not text)

@@ -120,7 +120,7 @@ class Monitor(NamedTuple):
 
     @property
     def status(self) -> GuardStatus:
-        return GuardStatus(*self[: len(GuardStatus._fields)])
+        return GuardStatus(self.phase, self.gain, self.level, self.cap, self.alarms, self.strikes)
 
     def gains(self, wanted: Float[Array, " n"], capped: bool) -> Float[Array, " n"]:
         """What to multiply outputs of these sizes by."""
@@ -404,7 +404,7 @@ class Monitor(NamedTuple):
 
     @property
     def _first_cap(self) -> Scalar:
-        return self._tolerance.cap * self.level
+        return self.level * self._tolerance.cap
 
     @property
     def _recent(self) -> Window:

@@ -81,7 +81,7 @@ class Program:
             used[group] += leaf.size
         return self._structure.unflatten(leaves)
 
-    def _acted(self, buffers: Buffers, y: Array) -> tuple[Array, PyTree]:
+    def _acted(self, buffers: Buffers, y: Sample) -> tuple[Array, PyTree]:
         t, state = self._unpacked(buffers)
         u, state = self._controller.act(self._controller.inform(state, self._cost.context(t)), y)
         return returned(u, jnp.zeros(self.du, y.dtype), "the controller's act"), state
