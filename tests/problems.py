@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import optax
+import pytest
 import scipy.signal
 
 import jaxctrl as jc
@@ -72,3 +73,9 @@ def by_hand(task, controller, run, key=None):
         x = A @ x + B @ u + w
         inputs.append(u)
     return np.array(inputs), state
+
+
+def quick_only(cases, is_quick):
+    """Test parameters, of which the others run with the slow tests."""
+    marks = [pytest.mark.slow, pytest.mark.unoptimised]
+    return [pytest.param(case, marks=[] if is_quick(case) else marks) for case in cases]

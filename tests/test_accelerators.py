@@ -45,8 +45,10 @@ def regrets(A, radius, memory, seeds):
 
 
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.slow), "gpu"])
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_a_whole_experiment_lowers_for_accelerators_at_full_precision(platform, backend):
     with tuned_for(backend):
         experiment = jax.jit(lambda A: regrets(A, 1.0, 4, seeds=3))

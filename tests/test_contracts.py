@@ -101,7 +101,7 @@ def test_every_public_implementation_is_listed_here():
     assert found == listed & set(jc.__all__) | {"DRC"}
 
 
-@pytest.mark.parametrize("name", CONTROLLERS)
+@pytest.mark.parametrize("name", problems.quick_only(CONTROLLERS, lambda name: name != "drc_ons_unknown"))
 def test_controller(name, rng):
     controller, task = controller_and_task(name)
     dy, du = task.plant.dy, task.plant.du

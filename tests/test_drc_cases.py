@@ -30,7 +30,7 @@ def test_the_oracle_reproduces_the_stored_runs(name):
     assert_same_run(oracles.drc_ons(CASES[name], peak_rule=True), CASES[name]["expected"], CASES[name])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", problems.quick_only(CASES, lambda name: "lqg" not in name))
 def test_stored_cases(name):
     """Where the regulariser is the default, the expected run is the oracle's under the documented
     rule.

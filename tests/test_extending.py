@@ -289,6 +289,8 @@ class Weighted(jc.Cost):
         return self.weight * error @ error + 0.1 * u @ u
 
 
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_a_cost_may_hold_arrays():
     def total(cost):
         task = eqx.tree_at(lambda task: task.cost, problems.task(), cost)

@@ -35,7 +35,9 @@ def assert_matches_differences(function, point, forward):
             assert_allclose(forward(point, tangent), slope, rtol=1e-7, atol=1e-9, err_msg=name)
 
 
-@pytest.mark.parametrize("both_modes", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("both_modes", [True])
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_regret_through_the_projection_the_riccati_equations_and_hindsight(both_modes):
     def regret(p):
         plant, cost = jc.LinearSystem(p["A"], p["B"], p["C"]), jc.Quadratic(p["Q"], p["R"])
@@ -95,6 +97,8 @@ def test_every_learner_has_finite_derivatives_after_a_zero_gradient(name):
     assert jax.tree.leaves(function(as_arrays(dict(x=0.1, scale=0.0)))) == [0, 0, 0]
 
 
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_the_gradient_of_a_batch_of_plants_is_the_batch_of_gradients():
     controller, (A, B, C) = problems.controller(memory=2), jax.tree.leaves(problems.plant())[:3]
 

@@ -60,7 +60,7 @@ class TestTransitions:
 
     @pytest.mark.parametrize("at", [0, 50, 127])
     def test_a_wild_sample_while_listening_is_not_believed(self, at):
-        wild = np.where(TIMES == at, 1e6, 1.0)
+        wild = np.where(at == TIMES, 1e6, 1.0)
         monitor = watched(listen=128, real=wild, natural=wild)
         assert monitor.level[127] == monitor.usual[127] == 1 and monitor.cap[127] == 0.025
 
@@ -75,7 +75,7 @@ class TestTransitions:
 
     @pytest.mark.parametrize("listen", [0, 128])
     def test_harm_that_ends_with_the_pause_is_a_strike(self, listen):
-        monitor = watched(listen=listen, real=np.where(TIMES < listen, 1.0, 0.7), echo=swell(1e3) - 1)
+        monitor = watched(listen=listen, real=np.where(listen > TIMES, 1.0, 0.7), echo=swell(1e3) - 1)
         (_, alarm), (_, resumed) = phases(monitor)[3 if listen else 1 :][:2]
         assert 500 < alarm < 510 and monitor.phase[[alarm, resumed]].tolist() == [PAUSED, ENGAGING]
         assert not monitor.gain[alarm + 1 : resumed + 1].any()
@@ -262,6 +262,7 @@ class TestItStaysOutOfTheWay:
         assert total(1e5) == pytest.approx(total(1.0), rel=0.05)
 
     @published.needs_data
+    @pytest.mark.unoptimised
     @pytest.mark.timeout(1200)
     def test_the_published_plants(self):
         ratios = []

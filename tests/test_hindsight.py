@@ -43,7 +43,7 @@ COSTS = {
 }
 
 
-@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.parametrize("name", problems.quick_only(COSTS, lambda name: name not in ("convex", "huber")))
 def test_the_best_filter_agrees_with_scipy(name):
     make, formula, bound = COSTS[name]
     task, controller, run = posed(
@@ -82,6 +82,8 @@ def test_a_cost_without_curvature_needs_a_radius():
 
 
 @pytest.mark.parametrize("quiet", [0, 41])
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_several_channels_agree_with_dense_least_squares_even_on_fewer_steps_than_lags(quiet):
     rng, steps, shape = np.random.default_rng(1), 45, (6, 2, 2)
     plant, Q = (jc.LinearSystem(*oracles.random_plant(rng, 3, 2, 2, 0.7)), np.array([[2.0, 0.5], [0.5, 1.0]]))

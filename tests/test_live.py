@@ -17,6 +17,8 @@ def test_limits_and_the_applied_input_give_what_simulate_gives():
 
 
 @pytest.mark.usefixtures("float32")
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_it_survives_bad_input_and_continues_exactly_from_a_file(tmp_path):
     first, second = (jc.Live(problems.controller(), problems.cost()) for _ in range(2))
     x = drive(first, np.zeros(2), range(100))[0]
@@ -47,6 +49,8 @@ def test_it_survives_bad_input_and_continues_exactly_from_a_file(tmp_path):
         first.load(tmp_path / "later.npz")
 
 
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_another_plants_state_is_refused_and_nothing_is_lost(tmp_path):
     live = jc.Live(problems.controller(), problems.cost())
     drive(live, np.zeros(2), range(10))

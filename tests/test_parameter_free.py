@@ -100,6 +100,7 @@ def test_the_bound_has_its_stated_constants(geometry):
     assert jc.energy_bound(geometry, gradients) >= S
 
 
+@pytest.mark.lenient
 def test_the_parts_keep_their_own_bounds():
     gradients, metric = sequence("random", 2), jc.Diagonal(jnp.ones(SIZE))
     leader, bettor, lost, bet = (jc.VaryingNormFTRL.start(jnp.zeros(SIZE)), jc.CoinBettor.start(), 0.0, 0.0)

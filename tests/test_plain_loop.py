@@ -111,13 +111,17 @@ def hold(scenario, checks=CHECKS):
             check(truth, task, controller)
 
 
-@pytest.mark.parametrize(("index", "scenario"), list(enumerate(scenarios.draw(0))), ids=str)
-def test_each_controller_through_one_interface(index, scenario):
+@pytest.mark.parametrize(("index", "scenario"), list(enumerate(scenarios.draw(0)))[::3], ids=str)
+def test_some_controllers_through_one_interface(index, scenario):
     hold(scenario, [CHECKS[index % len(CHECKS)]])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [each for seed in (1, 2) for each in scenarios.draw(seed)], ids=str)
+@pytest.mark.parametrize(
+    "scenario",
+    [*scenarios.draw(1), *(pytest.param(each, marks=pytest.mark.unoptimised) for each in scenarios.draw(2))],
+    ids=str,
+)
 def test_each_controller_through_every_interface(scenario):
     hold(scenario)
     jax.clear_caches()

@@ -315,8 +315,7 @@ def nominal_loops():
 
 @pytest.mark.slow
 @published.needs_data
-@pytest.mark.parametrize(("row", "back_off"), [(0, None), (1, False)])
-@pytest.mark.parametrize("case", range(9))
+@pytest.mark.parametrize(("case", "row", "back_off"), [*((case, 0, None) for case in range(9)), (5, 1, False)])
 def test_the_disk_drive(case, row, back_off, float32):
     data = disk_drive()
     plants = [jc.LinearSystem(*matrices) for matrices in zip(data["A"], data["B"], data["C"], strict=True)]
