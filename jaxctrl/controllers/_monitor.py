@@ -298,7 +298,7 @@ class Monitor(NamedTuple):
         cap = self.cap * (1 + growth) ** rules.HEADROOM_STEPS
         # A careful guard does not let a loud spell that is over excuse slow harm.
         peak = self._recent.natural_peak
-        hushed = (self.listened | (self.strikes > 0)) & (self.level > rules.FAINT * peak)
+        hushed = self.listened & (self.level > rules.FAINT * peak)
         usual = jnp.where(hushed, jnp.minimum(self.usual, peak), self.usual)
         after = self._replace(debt=debt, cap=cap, usual=usual)._swollen()._pardoned()._forgetting()
         fading = jnp.maximum(self.window.extra_peak, rules.EXTRA_FADING * self.last.extra_peak)
