@@ -142,6 +142,8 @@ def test_the_plain_loop_is_the_loop_in_numpy():
 
 
 @pytest.mark.parametrize("size", [8, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.unoptimised
 def test_the_size_of_a_block_changes_no_result(size, monkeypatch):
     scenario = Scenario("drc_ons", 300, resumed_at=0.1)
     truth = Truth(scenario)

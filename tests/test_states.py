@@ -112,7 +112,8 @@ def test_the_table_of_settings_keeps_up_with_the_classes():
     own = {kind for kind in descendants(eqx.Module) if kind.__module__.startswith("jaxctrl.")}
     assert TABLE.keys() <= {kind.__name__ for kind in own}
     stored = {kind for kind in own if issubclass(kind, jc.Controller | jc.Learner | jc.Domain)}
-    assert {kind.__name__ for kind in stored if dataclasses.fields(kind)} <= TABLE.keys()
+    named = {kind.__name__ for kind in stored if dataclasses.fields(kind)}
+    assert named - TABLE.keys() == {"_Cutting"}, "only a domain that lives within one update needs no row"
 
 
 def test_any_leaf_comes_back_as_it_was(tmp_path):
