@@ -141,7 +141,7 @@ def test_the_plain_loop_is_the_loop_in_numpy():
     assert_allclose(truth["cost"], truth["y"][:, 0] ** 2 + 0.1 * inputs[:, 0] ** 2, atol=1e-10)
 
 
-@pytest.mark.parametrize("size", [8, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [8, 64])
 @pytest.mark.slow
 @pytest.mark.unoptimised
 def test_the_size_of_a_block_changes_no_result(size, monkeypatch):

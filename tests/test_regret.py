@@ -121,7 +121,7 @@ def test_an_absolute_cost_gets_the_linear_programs_optimum_and_a_small_gap(bound
     assert found - gap <= least * (1 + 1e-9) and least * (1 - 1e-9) <= found and gap < 1e-4 * least
 
 
-@pytest.mark.parametrize("adversary", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("adversary", [False, True])
 @pytest.mark.slow
 @pytest.mark.unoptimised
 def test_the_comparator_is_the_best_class_in_any_order(adversary):
