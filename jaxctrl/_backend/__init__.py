@@ -9,6 +9,7 @@ from ._devices import (
     sharing_devices,
     workers,
 )
+from ._kernels import Kernel, in_one_kernel
 from ._lanes import (
     any_lane,
     if_any_lane,
@@ -22,11 +23,22 @@ from ._lanes import (
     skipping_rare_work,
     when_batched,
 )
-from ._lapack import Square, cholesky, eigh, inverse, lower_inverse, solve
-from ._layout import standard_normal, stored, sum_of_outer_products, switch, transposed, windows
+from ._lapack import Square, cholesky, eigh, inverse, lower_inverse, solve, solve_definite
+from ._layout import (
+    product,
+    standard_normal,
+    stored,
+    sum_of_outer_products,
+    sum_over_rows,
+    switch,
+    transposed,
+    windows,
+)
+from ._packing import Packing
 from ._primitives import WithDerivative, float64_now, in_float64, jvp_of_arrays
 from ._programs import depends_on_key, equations, must_take_turns
-from ._stepping import changes, packed_once, quick_method, soon_on_host, with_changes
+from ._prompt import after_prompt_calls, compiled_for, for_prompt_calls
+from ._stepping import changes, packed_once, quick_method, with_changes
 from ._threads import with_callers_settings
 from ._trees import (
     Packed,
@@ -43,16 +55,20 @@ from ._tuning import BLOCK, fold_rounds, lifting_steps, prefers_rows
 
 __all__ = [
     "BLOCK",
+    "Kernel",
     "Packed",
+    "Packing",
     "Square",
     "WithDerivative",
     "across_lanes",
+    "after_prompt_calls",
     "any_lane",
     "at_once_if_known",
     "cast",
     "changes",
     "cholesky",
     "compiled",
+    "compiled_for",
     "depends_on_key",
     "detached",
     "eigh",
@@ -60,9 +76,11 @@ __all__ = [
     "equations",
     "float64_now",
     "fold_rounds",
+    "for_prompt_calls",
     "if_any_lane",
     "in_few_lanes",
     "in_float64",
+    "in_one_kernel",
     "inverse",
     "is_skipping",
     "is_traced",
@@ -81,6 +99,7 @@ __all__ = [
     "platform_name",
     "precise",
     "prefers_rows",
+    "product",
     "quick_method",
     "rarely",
     "rematerialised",
@@ -88,11 +107,12 @@ __all__ = [
     "sharing_devices",
     "skipping_rare_work",
     "solve",
-    "soon_on_host",
+    "solve_definite",
     "stack_of_one",
     "standard_normal",
     "stored",
     "sum_of_outer_products",
+    "sum_over_rows",
     "switch",
     "transposed",
     "when_batched",

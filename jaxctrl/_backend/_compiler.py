@@ -1,14 +1,21 @@
 """Compiling the library's programs: their precision, and the compiler's options."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 import jax.core
 from jax.extend.core import get_opaque_trace_state
-from jax.sharding import NamedSharding, PartitionSpec, auto_axes, get_abstract_mesh
+from jax.sharding import (
+    NamedSharding,
+    PartitionSpec,
+    auto_axes,
+    get_abstract_mesh,
+)
 from jaxtyping import PyTree
 
 T = TypeVar("T")
@@ -24,7 +31,9 @@ _OPTIONS = (
     ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT", (0, 13)),
     ("xla_cpu_use_fusion_emitters", False, (0, 11)),
 )
-_CPU_OPTIONS = {name: value for name, value, until in _OPTIONS if jax.__version_info__ < until}
+CPU_OPTIONS = {name: value for name, value, until in _OPTIONS if jax.__version_info__ < until}
+
+_OWN_OPTIONS = ContextVar("own options", default=False)
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -49,6 +58,11 @@ def on_cpu() -> bool:
     ) == "cpu"
 
 
+def has_own_options() -> bool:
+    """Whether the program that is being lowered will be compiled with the library's options."""
+    return _OWN_OPTIONS.get()
+
+
 def is_outermost() -> bool:
     """Whether a compiled function called now would run at once, outside any transformation."""
     return get_opaque_trace_state() == _UNTRANSFORMED
@@ -61,22 +75,36 @@ def compiled(
     any_mesh: bool = True,
 ) -> Callable[P, T]:
     """`jit`, with full-precision products. Only an outermost call may choose compiler options."""
-    exact = precise(function)
-    plain = transform(exact)
-    tuned = transform(exact, compiler_options=_CPU_OPTIONS)
+    plain = transform(precise(function))
+    tuned = transform(precise(function), compiler_options=CPU_OPTIONS)
 
-    def chosen() -> Any:
-        free = is_outermost() and not jax.config.read("jax_disable_most_optimizations")
-        return tuned if free and on_cpu() else plain
+    def chosen(method: str, *args: object, **kwargs: object) -> Any:
+        if not may_tune():
+            return getattr(plain, method)(*args, **kwargs)
+        with own_options(bool(CPU_OPTIONS)):
+            return getattr(tuned, method)(*args, **kwargs)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if any_mesh and not is_outermost():
             return _sharded_by_compiler(plain, args, kwargs)
-        return chosen()(*args, **kwargs)
+        return chosen("__call__", *args, **kwargs)
 
-    call.lower = lambda *args, **kwargs: chosen().lower(*args, **kwargs)  # pyright: ignore[reportAttributeAccessIssue]
+    call.lower = functools.partial(chosen, "lower")  # pyright: ignore[reportAttributeAccessIssue]
     return call
+
+
+def may_tune() -> bool:
+    return is_outermost() and not jax.config.read("jax_disable_most_optimizations") and on_cpu()
+
+
+@contextlib.contextmanager
+def own_options(value: bool) -> Iterator[None]:
+    token = _OWN_OPTIONS.set(value)
+    try:
+        yield
+    finally:
+        _OWN_OPTIONS.reset(token)
 
 
 def _sharded_by_compiler(

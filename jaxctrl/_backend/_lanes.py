@@ -15,6 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, PyTree
 
 from ._compiler import on_cpu, precise
+from ._kernels import Kernel
 from ._primitives import WithDerivative
 from ._trees import Packed, entry, pack, select
 
@@ -51,17 +52,36 @@ def rarely(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
 
 def if_any_lane(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """`work()` in every lane, if some lane needs it."""
-    skipping = _SKIPPING.get()
-    if skipping is not None and skipping[0] == get_opaque_trace_state():
-        skipping[1].append(needed)
-        return otherwise
+    if is_skipping():
+        return _if_light(needed, work, otherwise)
     # Without the checkpoint, reverse mode would fill the residuals of `work` on every idle call.
     return lax.cond(any_lane(needed), rematerialised(work), lambda: otherwise)
 
 
+def _if_light(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+    """Keep a rare branch that fits a kernel, once its own rare branches are left out."""
+    _, left_out = _SKIPPING.get()  # pyright: ignore[reportGeneralTypeIssues]
+
+    def lightened() -> tuple[T, list[Array]]:
+        with skipping_rare_work() as needed_within:
+            return work(), needed_within
+
+    kernel = Kernel(lightened)
+    if not kernel.fits:
+        left_out.append(needed)
+        return otherwise
+    none_needed = lambda: (otherwise, [jnp.bool_(False)] * len(kernel.shapes[1]))
+    result, needed_within = lax.cond(any_lane(needed), rematerialised(kernel.inline), none_needed)
+    left_out.extend(needed_within)
+    return result
+
+
 @contextlib.contextmanager
 def skipping_rare_work() -> Iterator[list[Array]]:
-    """Leave this trace's rare branches out. The list receives whether each was needed."""
+    """Leave out this trace's rare branches that fit no kernel.
+
+    The list receives whether each was needed.
+    """
     skipped = []
     token = _SKIPPING.set((get_opaque_trace_state(), skipped))
     try:
@@ -71,7 +91,8 @@ def skipping_rare_work() -> Iterator[list[Array]]:
 
 
 def is_skipping() -> bool:
-    return _SKIPPING.get() is not None
+    skipping = _SKIPPING.get()
+    return skipping is not None and skipping[0] == get_opaque_trace_state()
 
 
 def per_lane(function: Callable[..., T]) -> Callable[..., T]:

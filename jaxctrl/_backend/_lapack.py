@@ -3,9 +3,12 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Bool, Float, PyTree
 
 from ._compiler import on_cpu
 from ._lanes import per_lane
@@ -83,6 +86,37 @@ def _cholesky_rule(
     half_lower = jnp.tri(len(lower), dtype=lower.dtype) - jnp.eye(len(lower), dtype=lower.dtype) / 2
     relative = half_lower * (inverted @ change @ inverted.T)
     return (lower, inverted), (lower @ relative, -relative @ inverted)
+
+
+@WithDerivative
+def solve_definite(
+    matrix: Square, right: Float[Array, " n"]
+) -> tuple[Float[Array, " n"], Bool[Array, ""]]:
+    """matrix^-1 right, from the lower triangle of a matrix, and whether it is positive definite.
+
+    If it is not, the result is zero.
+    """
+    lower, definite = _definite_factor(matrix)
+    return jnp.where(definite, _solve_factored(lower, right), 0), definite
+
+
+@solve_definite.defjvp
+def _definite_rule(primals: tuple[Square, Array], tangents: tuple[Square, Array]) -> PyTree:
+    solution, definite = solve_definite(*primals)
+    whole = lambda matrix: jnp.tril(matrix) + jnp.tril(matrix, -1).T
+    identity = jnp.eye(len(solution), dtype=solution.dtype)
+    _, inverted = cholesky(jnp.where(definite, whole(primals[0]), identity))
+    change = (inverted @ (tangents[1] - whole(tangents[0]) @ solution)) @ inverted
+    return (solution, definite), (jnp.where(definite, change, 0), np.zeros((), jax.dtypes.float0))
+
+
+def _definite_factor(matrix: Square) -> tuple[Square, Bool[Array, ""]]:
+    lower = per_lane(functools.partial(lax.linalg.cholesky, symmetrize_input=False))(matrix)
+    return lower, jnp.isfinite(lower[-1, -1])
+
+
+def _solve_factored(lower: Square, right: Float[Array, " n"]) -> Float[Array, " n"]:
+    return per_lane(lambda lower, right: cho_solve((lower, True), right))(lower, right)
 
 
 def eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:

@@ -9,9 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from ._lanes import is_skipping
 from ._trees import select
 
 T = TypeVar("T")
+
+_FEW_TERMS = 9
 
 
 def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
@@ -21,6 +24,23 @@ def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
     takes several times longer than the arithmetic.
     """
     return lax.optimization_barrier(lax.optimization_barrier(matrix).T)
+
+
+def product(left: Float[Array, "*leading k"], right: Float[Array, "k n"]) -> Array:
+    """left @ right. A step that is to be one kernel cannot hold a product of two matrices."""
+    if left.ndim == 1 or not is_skipping():
+        return left @ right
+    if left.size == len(right):
+        return (left.ravel() @ right).reshape(*left.shape[:-1], -1)
+    rows = left.reshape(math.prod(left.shape[:-1]), len(right))
+    return lax.map(lambda row: row @ right, rows).reshape(*left.shape[:-1], right.shape[1])
+
+
+def sum_over_rows(left: Float[Array, "rows k"], right: Float[Array, "rows n"]) -> Array:
+    """left' right."""
+    if len(left) > _FEW_TERMS:
+        return transposed(left) @ right
+    return sum_of_outer_products(left[None], right[None])[0]
 
 
 def stored(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -39,10 +59,10 @@ def standard_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "
 
 
 def sum_of_outer_products(
-    left: Float[Array, "batch terms k"], right: Float[Array, "batch terms k"]
-) -> Float[Array, "batch k k"]:
+    left: Float[Array, "batch terms k"], right: Float[Array, "batch terms n"]
+) -> Float[Array, "batch k n"]:
     terms = left.shape[1]
-    if terms > 9:
+    if terms > _FEW_TERMS:
         return jnp.einsum("bti,btj->bij", left, right)
     # Written out, it fuses into one loop.
     products = [left[:, term, :, None] * right[:, term, None] for term in range(terms)]

@@ -109,14 +109,16 @@ def _call_flat(
     return result_structures[0].unflatten(results)
 
 
-def _only(function: Flat, operands: Sequence[Any], positions: Sequence[int]) -> Flat:
+def only(function: Flat, operands: Sequence[Any], positions: Sequence[int]) -> Flat:
     """The function of the operands at these positions, with the others fixed."""
 
+    count = len(operands)
+    # Those that are replaced may be tracers, which must not outlive their trace.
+    fixed = {at: operand for at, operand in enumerate(operands) if at not in positions}
+
     def partial(*chosen: Array) -> Sequence[Array]:
-        replaced = dict(zip(positions, chosen, strict=True))
-        return function(
-            *(replaced.get(position, operand) for position, operand in enumerate(operands))
-        )
+        given = fixed | dict(zip(positions, chosen, strict=True))
+        return function(*(given[at] for at in range(count)))
 
     return partial
 
@@ -131,7 +133,7 @@ def _still(result: Array) -> ad.Zero:
     return ad.Zero(jax.typeof(result).to_tangent_aval())
 
 
-def _primitive(name: str) -> Primitive:
+def new_primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.is_high = lambda *avals, **params: (
@@ -143,7 +145,7 @@ def _primitive(name: str) -> Primitive:
 
 # A sealed call runs its program as it is. Differentiating it opens it.
 
-_sealed_p = _primitive("jaxctrl_sealed")
+_sealed_p = new_primitive("jaxctrl_sealed")
 
 
 def _sealed(function: Flat, *operands: ArrayLike) -> Sequence[Array]:
@@ -180,9 +182,9 @@ def _sealed_batch(
     return results, [0] * len(results)
 
 
-def _sealed_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Jaxpr) -> Results:
+def opened_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Jaxpr) -> Results:
     moving = _moving(tangents)
-    function = _only(jaxpr_as_fun(jaxpr), primals, moving)
+    function = only(jaxpr_as_fun(jaxpr), primals, moving)
     results, changes = jax.jvp(
         function, [primals[i] for i in moving], [tangents[i] for i in moving]
     )
@@ -195,13 +197,13 @@ def _sealed_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Jax
 _sealed_p.def_impl(_open)
 mlir.register_lowering(_sealed_p, mlir.lower_fun(_open))
 batching.primitive_batchers[_sealed_p] = _sealed_batch
-ad.primitive_jvps[_sealed_p] = _sealed_jvp
+ad.primitive_jvps[_sealed_p] = opened_jvp
 
 
 # A wide call takes and gives narrow arrays. Its batches and derivatives are wide calls too, since
 # JAX would round whatever float64 it met outside `enable_x64`.
 
-_wide_p = _primitive("jaxctrl_wide")
+_wide_p = new_primitive("jaxctrl_wide")
 
 
 def _wide(function: Flat, *operands: ArrayLike) -> Sequence[Array]:
@@ -241,7 +243,7 @@ def _wide_jvp(
         point = operands[:count]
         direction = operands[count:]
         changes = jax.jvp(
-            _only(function, point, moving), tuple(point[i] for i in moving), direction
+            only(function, point, moving), tuple(point[i] for i in moving), direction
         )[1]
         return [change for change in changes if change.dtype != jax.dtypes.float0]
 
@@ -264,7 +266,7 @@ def _wide_transpose(
 
     def pull_back(*values: Array) -> Sequence[Array]:
         point = dict(zip(given, values, strict=False))
-        mapping = _only(function, [point.get(position) for position in range(count)], linear)
+        mapping = only(function, [point.get(position) for position in range(count)], linear)
         return jax.linear_transpose(mapping, *shapes)(list(values[len(given) :]))
 
     pulled = _wide(pull_back, *(operands[i] for i in given), *map(ad.instantiate_zeros, cotangents))

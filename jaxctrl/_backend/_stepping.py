@@ -1,21 +1,15 @@
 """Calls from a Python loop, where handing over the arguments takes longer than the work."""
 
-import os
-import time
 import weakref
 from typing import Any, TypeVar
 
-import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from ._compiler import is_outermost
 from ._trees import Packed, pack
 
 T = TypeVar("T")
-
-_LONGEST_POLL = 5e-4  # Seconds.
-_let_others_run = getattr(os, "sched_yield", lambda: None)  # Windows has none.
 
 _PACKED: dict[int, Packed[Any]] = {}
 
@@ -54,11 +48,3 @@ def with_changes(before: PyTree, changed: PyTree) -> PyTree:
         return changed
     fields = {name: with_changes(getattr(before, name), part) for name, part in changed.items()}
     return before._replace(**fields)
-
-
-def soon_on_host(array: Array) -> np.ndarray:
-    """A result that is nearly ready. Sleeping and waking would take longer than a step."""
-    deadline = time.perf_counter() + _LONGEST_POLL
-    while not array.is_ready() and time.perf_counter() < deadline:  # pyright: ignore[reportAttributeAccessIssue]
-        _let_others_run()
-    return np.asarray(array)

@@ -1,7 +1,9 @@
 """Constructors of disturbance response controllers for a known or identified plant."""
 
+import math
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,12 +15,15 @@ from ..core._cost import Cost, check_sizes
 from ..core._linalg import Scalar
 from ..domains._domain import Domain, Unconstrained
 from ..domains._operator_norm import OperatorNormBall
+from ..learners._cadence import cadence_of
+from ..learners._held import held
 from ..learners._learner import Learner, Setting
 from ..learners._optax import as_learner
 from ..learners._semi_ons import SemiONS
 from ..systems._design import check_design, check_stabilises, lqg, lqr
 from ..systems._identification import IdentifiedModel
-from ..systems._linear_controller import LinearController, input_response, static_feedback
+from ..systems._linear_controller import LinearController, static_feedback
+from ..systems._loops import driven_loop
 from ..systems._plant import LinearSystem
 from ..systems._response import Markov
 from ._drc import DRC, PlainDRC, Reach, largest_root, reach_of
@@ -28,7 +33,7 @@ from ._monitor import slowness_of
 from ._units import units_of
 from ._variants import Variants, stable_on
 
-MAX_MEMORY = 1024
+MAX_MEMORY = 8192
 MAX_HORIZON = 16384
 
 AnyLearner = Learner[Any] | optax.GradientTransformation | None
@@ -53,7 +58,8 @@ def drc_ons(
     Args:
         plant: The model.
         cost: A strongly convex cost.
-        nominal: A stabilising linear controller. By default `lqg`, or none for an identified model.
+        nominal: A stabilising linear controller. By default `lqg`, or none for an identified model
+            or an impulse response.
         memory: The number of taps of the filter.
         horizon: Truncates the model's response after this many steps. By default it is exact.
         radius: Bounds the sum of the taps' operator norms.
@@ -95,6 +101,7 @@ def drc(
     variants: Variants | None = None,
     back_off: bool | None = None,
     listen: int | None = None,
+    update_every: int | str = 1,
 ) -> DRC[Any]:
     """Build a disturbance response controller with any learner.
 
@@ -102,7 +109,8 @@ def drc(
         plant: The model.
         cost: The cost that it is to lower.
         learner: A `Learner` or an optax optimiser; by default `GradientDescent()`.
-        nominal: A stabilising linear controller. By default `lqg`, or none for an identified model.
+        nominal: A stabilising linear controller. By default `lqg`, or none for an identified model
+            or an impulse response.
         memory: The number of taps of the filter.
         horizon: Truncates the model's response after this many steps. By default it is exact.
         radius: Bounds the sum of the taps' operator norms.
@@ -116,6 +124,8 @@ def drc(
             default one does, unless the filter is bounded or the learner has a pace set by hand.
         listen: For how many steps the controller learns and measures, but adds nothing. By
             default none, or 128 in `Live` if it is guarded.
+        update_every: The filter is held for this many steps, or with "auto" for about an eighth of
+            the steps so far. One of over 160 parameters changes some steps after its update.
 
     Returns:
         The controller.
@@ -126,28 +136,31 @@ def drc(
         >>> controller.shape
         (4, 1, 1)
     """
+    identified = isinstance(plant, IdentifiedModel)
     if isinstance(plant, IdentifiedModel):
         if horizon is None:
             horizon = plant.horizon * (1 if nominal is None else 2)
         plant = plant.as_system()
-        nominal = static_feedback(np.zeros((plant.du, plant.dy))) if nominal is None else nominal
     check_design(plant, cost)
+    if nominal is None and (identified or plant.is_delay_line):
+        nominal = static_feedback(np.zeros((plant.du, plant.dy), plant.dtype))
     check_sizes(cost, plant.dy, plant.du)
     features = make_features(cost, memory, basis, bias)
     shape = features.memory, plant.du, features.channels(plant.dy)
     domain = make_domain(radius, domain, shape)
     learner = as_learner(learner)
+    cadence = cadence_of(update_every, math.prod(shape))
     horizon = None if horizon is None else as_count(horizon, "horizon", most=MAX_HORIZON)
     listen = None if listen is None else as_count(listen, "listen", least=0)
     nominal = lqg(plant, cost) if nominal is None else nominal
     check_stabilises(plant, nominal)
 
     survey = in_float64(_survey, plant.dtype, plant, nominal, cost, features, horizon)
-    setting = Setting(
-        shape, cost.strongly_convex, survey.curvature_ratio, survey.settling, survey.units
-    )
-    learner = learner.adapted(setting)
+    shifted = has_shifts(cost, features, plant.dy, plant.du)
+    known_of_losses = survey.curvature_ratio, survey.settling, survey.units, cadence, shifted
+    learner = learner.adapted(Setting(shape, cost.strongly_convex, *known_of_losses))
     learner = stable_on(variants, learner, plant, nominal, horizon, features, domain)
+    learner = held(learner, cadence)
     model = plant if survey.truncated is None else survey.truncated
     controller = PlainDRC(model, nominal, features, domain, learner, survey.reach)
     if back_off is None:
@@ -188,7 +201,7 @@ def gpc(
     K = cast(feedback.D, plant.dtype)
     # The state predicts x, so that omega = y - s is the last disturbance.
     with at_once_if_known(plant, K):
-        loop = plant.A + jnp.matmul(plant.B, K, precision="highest")
+        loop = plant.dense().A + jnp.matmul(plant.B, K, precision="highest")
     zero = np.zeros(plant.A.shape)
     predictor = LinearController(zero, loop, None, K, Bu=plant.B, Cw=-np.eye(plant.dx))
     return drc(plant, cost, learner, nominal=predictor, **options)
@@ -197,10 +210,16 @@ def gpc(
 def make_features(cost: Cost, memory: int, basis: Values | None, bias: Values | None) -> Features:
     if basis is not None:
         basis = as_matrix(basis, "basis")
-        as_count(basis.shape[1], "the number of lags in basis", most=4 * MAX_MEMORY)
+        as_count(basis.shape[1], "the number of lags in basis", most=MAX_MEMORY)
         memory = len(basis)
     bias = None if bias is None or bias is False else as_positive(bias, "bias")
     return Features(as_count(memory, "memory", most=MAX_MEMORY), basis, cost.reference, bias)
+
+
+def has_shifts(cost: Cost, features: Features, dy: int, du: int) -> bool:
+    """See `Setting.shifted`."""
+    stages = eqx.filter_eval_shape(lambda cost: cost.schedule(dy, du, float).stages, cost)
+    return features.basis is None and stages.root.shape[0] == 1
 
 
 def make_domain(radius: Values | None, domain: Domain | None, shape: tuple[int, ...]) -> Domain:
@@ -236,7 +255,7 @@ def _survey(
     features: Features,
     horizon: int | None,
 ) -> _Survey:
-    exact = input_response(plant, nominal)
+    exact = driven_loop(plant, nominal)
     truncated = None if horizon is None else Markov(exact.markov(horizon))
     schedule = cost.schedule(plant.dy, plant.du, plant.dtype)
     reach = reach_of(exact if truncated is None else truncated, schedule)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from .._backend import cast, entry, precise
+from .._backend import cast, entry, precise, rarely
 from ..core._arrays import Values, as_array, as_key, overrides
 from ..core._context import Context
 from ..core._controller import (
@@ -31,13 +31,15 @@ from ..core._linalg import identity_like
 from ..core._stages import Stage, dense
 from ..core._status import StepInfo
 from ..domains._domain import Domain
-from ..learners._learner import AffineLoss, Learner, Updates, one_by_one
-from ..systems._linear_controller import LinearController, input_response
+from ..learners._learner import AffineLoss, Learner, take_rounds
+from ..systems._linear_controller import LinearController
+from ..systems._loops import driven_loop
 from ..systems._plant import LinearSystem
 from ..systems._response import Response
 from ._features import Features
 
 State = TypeVar("State", bound="HasCore")
+AnyController = TypeVar("AnyController", bound=Controller[Any])
 Filter = Float[Array, "memory du channels"]
 Filters = Float[Array, "n memory du channels"]
 
@@ -77,6 +79,15 @@ class DRCState(NamedTuple):
     def with_core(self, core: "DRCState") -> "DRCState":
         return core
 
+    def without_learner(self) -> "DRCState":
+        """A state from which steps play the filter and learn nothing."""
+        return self._replace(learner=None, regressors=None)
+
+    def with_learner_of(self, other: "DRCState") -> "DRCState":
+        return self._replace(
+            params=other.params, learner=other.learner, regressors=other.regressors
+        )
+
 
 @runtime_checkable
 class HasCore(Protocol):
@@ -96,6 +107,16 @@ class Rounds(NamedTuple):
     signals: Float[Array, "n channels"]  # omega, then any reference and bias.
     features: Float[Array, "n memory channels"]  # What the filter multiplies.
     history: Float[Array, "past channels"]  # After the last of them.
+    renewals: Bool[Array, " n"] | None = None  # Whether the learner is to start afresh first.
+
+
+class Lessons(NamedTuple):
+    """What must be kept of some rounds to learn from them later."""
+
+    times: Int[Array, " n"]
+    natural: Float[Array, "n p"]
+    signals: Float[Array, "n channels"]
+    renewals: Bool[Array, " n"] | None
 
 
 class Learned(NamedTuple):
@@ -138,6 +159,11 @@ class DRC(Controller[State]):
         """The stabilising linear controller."""
         return self.core.nominal_controller
 
+    @property
+    def holds(self) -> bool:
+        """Whether it has an `update_every`."""
+        return self.core.learner is not None and self.core.learner.holds
+
     def frozen(self, params: Values) -> "DRC[DRCState]":
         """Stop learning.
 
@@ -176,6 +202,11 @@ class DRC(Controller[State]):
         played = self.core.played(state.core, u_applied)
         state, _ = self.record(learned.state, rounds, costs, played)
         return state, entry(learned.info, 0).ending_at(cost.duration, t)
+
+    def lessons(self, state: State, t: Int[Array, ""], y: Float[Array, " dy"]) -> Lessons:
+        """Of the step at the time t, which measures y."""
+        rounds = self._this_round(state.with_core(state.core._replace(t=t, y=y)))
+        return Lessons(rounds.times, rounds.natural, rounds.signals, rounds.renewals)
 
     def _this_round(self, state: State) -> Rounds:
         core = state.core
@@ -252,7 +283,7 @@ class PlainDRC(DRC[DRCState]):
     def response(self) -> Response:
         if isinstance(self.model, Response):
             return self.model
-        return input_response(self.model, self.nominal)
+        return driven_loop(self.model, self.nominal)
 
     @precise
     def init(self, key: PRNGKeyArray | None = None) -> DRCState:
@@ -262,7 +293,7 @@ class PlainDRC(DRC[DRCState]):
         draws = learner is not None and learner.is_random
         return DRCState(
             params=params,
-            learner=self.fresh_learner(params),
+            learner=None if learner is None else as_state(learner.init(params), dtype),
             t=jnp.int32(0),
             nominal=self.nominal.init().s,
             response=self.response.zero_state(),
@@ -290,17 +321,35 @@ class PlainDRC(DRC[DRCState]):
             filters = jnp.broadcast_to(state.params, (count, *self.shape))
             learned = Learned(state, filters, StepInfo.quiet(count), jnp.bool_(True))
         else:
-            regressors, losses = self.losses(state.regressors, rounds, costs, state.key)
-            arguments = state.learner, state.params, losses, self.domain
-            if count == 1:
-                updates = one_by_one(self.learner, *arguments)
-            else:
-                updates = Updates(*self.learner.update_many(*arguments))
-            after = state._replace(
-                params=updates.path[-1], learner=updates.state, regressors=regressors
-            )
-            learned = Learned(after, updates.played(state.params), updates.info, updates.exact)
+            learned = self._updated(self.learner, state, state.regressors, rounds, costs)
         return learned._replace(info=learned.info.ending_at(self.features.duration, rounds.times))
+
+    def study(self, state: DRCState, lessons: Lessons, costs: Stage) -> Learned:
+        """`learn`, from rounds that were played since this state. Its history moves on too."""
+        history, features = self.features.window(state.history, lessons.signals)
+        rounds = Rounds(features=features, history=history, **lessons._asdict())
+        return self.learn(state._replace(history=history), rounds, costs)
+
+    def _updated(
+        self,
+        learner: Learner[Any],
+        state: DRCState,
+        regressors: Regressors,
+        rounds: Rounds,
+        costs: Stage,
+    ) -> Learned:
+        memory = state.learner
+        exact = jnp.bool_(True)
+        if rounds.renewals is not None:
+            renewed = lambda: as_state(learner.renewed(memory, state.params), state.params.dtype)
+            memory = rarely(rounds.renewals[0], renewed, memory)
+            exact = ~rounds.renewals[1:].any()
+        regressors, losses = self.losses(regressors, rounds, costs, state.key)
+        updates = take_rounds(learner, memory, state.params, losses, self.domain)
+        after = state._replace(
+            params=updates.path[-1], learner=updates.state, regressors=regressors
+        )
+        return Learned(after, updates.played(state.params), updates.info, exact & updates.exact)
 
     def losses(
         self, regressors: Regressors, rounds: Rounds, costs: Stage, key: Array | None = None
@@ -315,7 +364,8 @@ class PlainDRC(DRC[DRCState]):
             (reach[None, :, None] * powers[:, None]).reshape(count, -1) for reach in self.reach
         ]
         keys = None if key is None else jax.vmap(lambda t: jax.random.fold_in(key, t))(rounds.times)
-        losses = AffineLoss(costs, rounds.natural, H.reshape(count, p, -1), *energies, key=keys)
+        matrix = H.reshape(count, p, -1)
+        losses = AffineLoss(costs, rounds.natural, matrix, *energies, key=keys, time=rounds.times)
         return Regressors(filtering, history), losses
 
     def played(self, state: DRCState, u: Float[Array, " du"]) -> Played:
@@ -352,10 +402,6 @@ class PlainDRC(DRC[DRCState]):
         """The comparator class, on the true plant."""
         return dataclasses.replace(self, model=plant, learner=None, initial=None)
 
-    def fresh_learner(self, params: Filter) -> PyTree:
-        """The learner's state before any round, starting from this filter."""
-        return None if self.learner is None else as_state(self.learner.init(params), params.dtype)
-
     def initial_regressors(self) -> Regressors:
         dy, du, dtype = self.signature
         channels = self.shape[2]
@@ -364,6 +410,15 @@ class PlainDRC(DRC[DRCState]):
 
     def _first_filter(self) -> Filter:
         return jnp.zeros(self.shape, self.signature.dtype) if self.initial is None else self.initial
+
+
+def with_responses(controller: AnyController) -> AnyController:
+    """With the loop of each DRC inside worked out now, and not in every step."""
+    is_plain = lambda node: isinstance(node, PlainDRC)
+    resolved = lambda node: (
+        dataclasses.replace(node, model=node.response) if is_plain(node) else node
+    )
+    return jax.tree.map(resolved, controller, is_leaf=is_plain)
 
 
 def reach_of(response: Response, cost: Schedule) -> Reach:

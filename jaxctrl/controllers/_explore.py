@@ -7,10 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from .._backend import any_lane, cast, in_float64, rarely, standard_normal
+from .._backend import cast, if_any_lane, in_float64, rarely, standard_normal
 from ..core._arrays import Values, as_array, as_count, as_key, as_optional_positive, expect
 from ..core._context import Context
 from ..core._controller import Controller, Signature, compiled_act, compiled_update
@@ -19,13 +18,15 @@ from ..core._linalg import Scalar
 from ..core._status import Fault, GuardStatus, StepInfo, fault_if
 from ..domains._domain import Domain
 from ..domains._operator_norm import OperatorNormBall
+from ..learners._cadence import cadence_of
+from ..learners._held import held
 from ..learners._learner import Setting
 from ..learners._optax import as_learner
 from ..learners._semi_ons import SemiONS
 from ..systems._estimation import fit_loop, fit_taps
 from ..systems._linear_controller import LinearController
 from ..systems._response import Markov
-from ._builders import AnyLearner, curvature_ratio, make_domain, make_features
+from ._builders import AnyLearner, curvature_ratio, has_shifts, make_domain, make_features
 from ._drc import DRC, Filter, PlainDRC, Reach, reach_of
 from ._guard import Guard
 from ._probe import RAMP_STEPS, Probe
@@ -102,11 +103,8 @@ class Explorer(Controller[ExplorerState]):
         self, state: ExplorerState, u_applied: Values, cost: Values
     ) -> tuple[ExplorerState, StepInfo]:
         exploring = self._is_exploring(state)
-        inner, info = lax.cond(
-            any_lane(~exploring),
-            lambda: self._committed(state.model).update(state.inner, u_applied, cost),
-            lambda: (state.inner, StepInfo.quiet()),
-        )
+        control = lambda: self._committed(state.model).update(state.inner, u_applied, cost)
+        inner, info = if_any_lane(~exploring, control, (state.inner, StepInfo.quiet()))
         controlled = state._replace(inner=inner), info
         return rarely(exploring, lambda: self._explore(state, u_applied, cost), controlled)
 
@@ -218,6 +216,7 @@ def drc_ons_unknown(
     regularizer: Values | None = None,
     weighted: bool = True,
     back_off: bool | None = None,
+    update_every: int | str = 1,
 ) -> Explorer:
     """Build DRC-ONS for a plant that it never sees (Simchowitz 2020, Algorithms 3 and 5).
 
@@ -243,6 +242,7 @@ def drc_ons_unknown(
         weighted: As for `drc_ons`.
         back_off: As for `drc`. By default it is on, unless the filter is bounded by you or the
             estimator is "paper".
+        update_every: As for `drc`.
 
     Returns:
         The controller.
@@ -275,8 +275,10 @@ def drc_ons_unknown(
     ratio = in_float64(curvature_ratio, dtype, cost, dy, du)
     units = as_array(np.ones(shape[1:]), "units")
     settling = as_array(_SETTLING, "settling")
-    setting = Setting(shape, cost.strongly_convex, ratio, settling, units)
-    learner = as_learner(learner).adapted(setting)
+    cadence = cadence_of(update_every, math.prod(shape))
+    shifted = has_shifts(cost, features, dy, du)
+    setting = Setting(shape, cost.strongly_convex, ratio, settling, units, cadence, shifted)
+    learner = held(as_learner(learner).adapted(setting), cadence)
 
     if horizon is None:
         horizon = math.ceil(3 * math.log(steps + 1)) if paper else _HORIZON

@@ -1,23 +1,19 @@
 """A wrapper that limits a DRC filter's output at every step, and pauses it when it does harm."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._backend import rarely
-from ..core._controller import Controller
 from ..core._linalg import Scalar
 from ..core._stages import Stage
 from ..core._status import GuardStatus
-from ._drc import DRC, DRCState, Filter, Filters, Learned, PlainDRC, Played, Rounds
+from ._drc import DRC, AnyController, DRCState, Filter, Filters, Learned, PlainDRC, Played, Rounds
 from ._monitor import Monitor, Sizes
 from ._tolerances import BUILDUP_POWER, WINDOW
-
-AnyController = TypeVar("AnyController", bound=Controller[Any])
 
 
 class GuardState(NamedTuple):
@@ -62,19 +58,17 @@ class Guard(DRC[GuardState]):
     def recover(
         self, state: GuardState, times: Int[Array, " n"], observed: Float[Array, "n q"]
     ) -> Rounds:
-        return self.inner.recover(state.inner, times, observed)
+        rounds = self.inner.recover(state.inner, times, observed)
+        if self.slowness is None:
+            return rounds
+        return rounds._replace(renewals=state.monitor.memory.due & (times == times[0]))
 
     def play(self, state: GuardState, rounds: Rounds, filters: Filters) -> Float[Array, "n du"]:
         wanted = self.inner.play(state.inner, rounds, filters)
         return self._gains(state, wanted)[:, None] * wanted
 
     def learn(self, state: GuardState, rounds: Rounds, costs: Stage) -> Learned:
-        inner = state.inner
-        if self.slowness is not None:
-            renewed = lambda: self.core.fresh_learner(inner.core.params)
-            learner = rarely(state.monitor.memory.due, renewed, inner.core.learner)
-            inner = inner.with_core(inner.core._replace(learner=learner))
-        learned = self.inner.learn(inner, rounds, costs)
+        learned = self.inner.learn(state.inner, rounds, costs)
         within_a_window = rounds.times[0] % WINDOW + len(rounds.times) <= WINDOW
         exact = learned.exact & within_a_window
         return learned._replace(state=state._replace(inner=learned.state), exact=exact)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._backend import select
@@ -25,7 +26,8 @@ class Probe(NamedTuple):
     record: Float[Array, "exploration width"]  # Rows of [y; u; omega; uex].
 
     def noting(self, row: Float[Array, " width"]) -> "Probe":
-        return self._replace(clock=self.clock + 1, record=self.record.at[self.clock].set(row))
+        record = lax.dynamic_update_index_in_dim(self.record, row, self.clock, 0)
+        return self._replace(clock=self.clock + 1, record=record)
 
     def resized(self, cost: Stage, v: Float[Array, " p"]) -> "Probe":
         """After a step that has been noted."""

@@ -88,6 +88,14 @@ def _optax_name(learner: Optax) -> object:
     )
 
 
+_SEMI_ONS: dict[str, Getter] = {
+    "step_size": "step_size",
+    "regularizer": "regularizer.value",
+    "weighted": "weighted",
+    "forgetting": "regularizer.forgetting",
+    "caution": "regularizer.caution",
+}
+
 # The library's class: (what files call it, {what files call a setting: where it is}). "" adds no
 # name of its own.
 TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
@@ -153,19 +161,14 @@ TABLE: dict[str, tuple[str, dict[str, Getter]]] = {
     ),
     # Models. A controller does not use its model's x0.
     "LinearSystem": ("LinearSystem", _same("A", "B", "C")),
+    "Shift": ("delay line", {}),
     "StateSpace": ("state-space response", _same("A", "B", "C", "D")),
     "Markov": ("impulse response", {"markov": "taps"}),
     # Learners.
-    "SemiONS": (
-        "SemiONS",
-        {
-            "step_size": "step_size",
-            "regularizer": "regularizer.value",
-            "weighted": "weighted",
-            "forgetting": "regularizer.forgetting",
-            "caution": "regularizer.caution",
-        },
-    ),
+    "SemiONS": ("SemiONS", _SEMI_ONS),
+    "HeldSemiONS": ("SemiONS", _SEMI_ONS | {"update_every": "cadence"}),
+    "Held": ("", {"": "inner", "update_every": "cadence"}),
+    "Cadence": ("", {"": lambda cadence: cadence.every or "auto"}),
     "GradientDescent": ("GradientDescent", _same("step_size", "power", "delay")),
     "OnlineNewtonStep": ("OnlineNewtonStep", _same("step_size", "regularizer")),
     "Optax": ("Optax", {"optimizer": _optax_name, "": _optax_arguments}),

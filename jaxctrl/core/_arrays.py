@@ -121,15 +121,17 @@ def as_sample(value: Values, name: str) -> Array | np.ndarray:
 
     NumPy input stays on the host, which is the quicker way in.
     """
-    if not isinstance(value, np.ndarray) and is_traced(value):
-        return as_array(value, name)
     if (
         type(value) is np.ndarray
         and value.dtype.char in "fd"
         and value.ndim == 1
         and math.hypot(*value.tolist()) < 3e38
     ):
-        return value  # The usual case, in a fifth of the time.
+        return value  # The usual cases, in a fifth of the time.
+    if isinstance(value, float | np.float32) and abs(value) < 3e38:
+        return np.array(value)
+    if is_traced(value):
+        return as_array(value, name)
     array = as_numpy(value, name)
     if (
         array.dtype == np.float64
@@ -142,10 +144,15 @@ def as_sample(value: Values, name: str) -> Array | np.ndarray:
 
 def as_vector(value: Values, size: int, name: str, dtype: DTypeLike) -> Values:
     """A vector of this size, still on the host if it came from there."""
+    return as_sized(value, size, name).reshape(size).astype(dtype)
+
+
+def as_sized(value: Values, size: int, name: str) -> Array | np.ndarray:
+    """A sample of this size, which may be a single number if the size is 1."""
     array = as_sample(value, name)
     if array.shape != (size,) and not (size == 1 and array.ndim == 0):
         raise ValueError(f"{name} must have shape ({size},), but has shape {array.shape}")
-    return array.reshape(size).astype(dtype)
+    return array
 
 
 def as_limits(limits: Values | None, size: int) -> Float[Array, "2 size"] | None:

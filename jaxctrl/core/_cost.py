@@ -183,7 +183,7 @@ class Schedule(eqx.Module):
         stage = jax.tree.map(current, self.stages).given(context)
         if self.reference is None:
             return stage
-        target = stage.target.at[: self.dy].set(context.reference)
+        target = jnp.concatenate([context.reference, stage.target[self.dy :]])
         return eqx.tree_at(lambda stage: stage.target, stage, target)
 
     def over(self, times: Int[Array, " n"]) -> Stage:

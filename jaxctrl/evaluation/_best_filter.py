@@ -15,7 +15,8 @@ from ..core._linalg import Scalar, Vector
 from ..core._stages import weigh
 from ..learners._learner import AffineLoss
 from ..learners._offline import Expansion, Objective, expand_losses
-from ..systems._linear_controller import disturbance_response
+from ..learners._shifts import from_last_lag
+from ..systems._loops import disturbed_loop
 from ._blocks import lifted_responses
 from ._loop import in_blocks, whole_blocks
 from ._plan import Route, lifts_in_float64
@@ -72,7 +73,7 @@ class FilterCost(Objective):
         plant = self.task.plant
         cost = self.task.schedule()
         controller = self.filters
-        disturbed = disturbance_response(plant, controller.nominal)
+        disturbed = disturbed_loop(plant, controller.nominal)
         if self.liftable:
             disturbed, driven = lifted_responses(plant, controller.nominal)
             controller = dataclasses.replace(controller, model=driven)
@@ -115,7 +116,8 @@ class FilterCost(Objective):
         total, final = end.sums
         if final is None:
             return total
-        return total._replace(bound=_from_last_lag(total.bound, weigh(cost.stages.root[0], final)))
+        lower = jnp.tril(from_last_lag(total.bound, weigh(cost.stages.root[0], final)))
+        return total._replace(bound=lower + jnp.tril(lower, -1).T)
 
     def _no_sums(self, z: Vector, skipped: int, quadratic: bool, shifts: bool) -> _Sums:
         zeros = lambda *shape: jnp.zeros(shape, z.dtype)
@@ -129,20 +131,3 @@ class FilterCost(Objective):
 
 def _added(first: _Sums, second: _Sums) -> _Sums:
     return jax.tree.map(jnp.add, first, second)
-
-
-def _from_last_lag(bottom: Float[Array, "k d"], final: Float[Array, "p d"]) -> Float[Array, "d d"]:
-    """The sum of H'H over a run from rest, given its last k rows and the final step's H.
-
-    Block (i, j) sums what block (i + 1, j + 1) does, and the final step too.
-    """
-    k, d = bottom.shape
-
-    def above(below: Array, extra: Array) -> tuple[Array, Array]:
-        rows = jnp.pad(below[:, k:], ((0, 0), (0, k))) + extra
-        return rows, rows
-
-    of_final_step = (final.T[: d - k] @ final).reshape(-1, k, d)
-    _, rest = lax.scan(above, bottom, of_final_step, reverse=True)
-    lower = jnp.tril(jnp.concatenate([rest.reshape(-1, d), bottom]))
-    return lower + jnp.tril(lower, -1).T

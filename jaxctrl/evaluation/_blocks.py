@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._backend import BLOCK, in_few_lanes, stack_of_one
+from .._backend import BLOCK, in_few_lanes, in_one_kernel, stack_of_one
 from ..controllers._drc import DRC, Filters, Learned, Played, Rounds
 from ..core._controller import Controller
 from ..core._cost import Schedule
@@ -52,8 +52,8 @@ def model_for_blocks(plant: LinearSystem, controller: Controller[Any]) -> Linear
         return None
     if isinstance(controller, LinearController):
         return plant
-    if isinstance(controller, DRC) and isinstance(controller.core.model, LinearSystem):
-        return controller.core.model
+    if isinstance(controller, DRC) and isinstance(model := controller.core.model, LinearSystem):
+        return None if model.is_delay_line else model
     return None
 
 
@@ -132,7 +132,7 @@ def _play(
     """Play the filters and record the result, apart from the nominal controller's state."""
     # What playing leaves alone stays out of the branches, which would copy it.
     core = learned.state.core
-    state = learned.state.with_core(core._replace(learner=None, regressors=None))
+    state = learned.state.with_core(core.without_learner())
     arguments = state, rounds, costs, learned.filters
     if reports_guard:
         playing = _one_by_one(True, _stepping(controller), *arguments)
@@ -141,7 +141,7 @@ def _play(
         if controller.guard_status(state) is not None:
             again = functools.partial(_one_by_one, False)
             playing = in_few_lanes(~exact, again, playing, _stepping(controller), *arguments)
-    whole = playing.state.core._replace(learner=core.learner, regressors=core.regressors)
+    whole = playing.state.core.with_learner_of(core)
     return playing._replace(state=playing.state.with_core(whole))
 
 
@@ -171,7 +171,8 @@ def _one_by_one(
         guard = controller.guard_status(playing.state) if reports_guard else None
         return playing.state, (playing.extra[0], playing.v[0], guard)
 
-    state, outputs = lax.scan(step, state, (rounds._replace(history=None), costs, filters))
+    inputs = rounds._replace(history=None), costs, filters
+    state, outputs = in_one_kernel(lambda: lax.scan(step, state, inputs))
     return _Playing(state, *outputs)
 
 

@@ -122,7 +122,7 @@ def clairvoyant(task: Task, *, steps: int) -> Clairvoyant:
 @compiled
 def _plan(task: Task, key: Array, steps: int) -> Float[Array, "steps p"]:
     plant = task.plant
-    A = plant.A
+    A = plant.dense().A
     B = plant.B
     C = plant.C
     dy = plant.dy

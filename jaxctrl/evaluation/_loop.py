@@ -26,18 +26,20 @@ from .._backend import (
     rematerialised,
     select,
 )
+from ..controllers._drc import DRC
 from ..core._controller import Controller
 from ..core._linalg import Scalar
 from ..core._signal import DRAW_LENGTH
-from ..core._status import Fault, GuardStatus, Status, StepInfo, fault_if
-from ..systems._plant import is_linear
+from ..core._status import Fault, GuardStatus, Status, fault_if
+from ..systems._plant import has_matrices
 from ..systems._rounding import unrounded
 from ._audit import TOLERANCE, Audit
 from ._blocks import Block, block_taker
-from ._plain_loop import Loop, Record, initial_loop, step
+from ._plain_loop import Loop, initial_loop
 from ._plan import Choice, Plan, Route, linear_part
 from ._records import LoopState, Outcome, Signals, Steps
 from ._review import Review
+from ._stepwise import Stepper, with_lifted_model
 from ._task import Task
 from ._thinning import Entries, Thinning
 
@@ -65,7 +67,7 @@ def initial_state(task: Task, controller: Controller[Any], key: PRNGKeyArray) ->
     loop = initial_loop(task, controller, key)
     scale = abs(jnp.asarray(plant.at(jnp.int32(0)).observe(loop.x), plant.dtype)).max()
     audit = None
-    if is_linear(plant) and plant.dtype == jnp.float32:
+    if has_matrices(plant) and plant.dtype == jnp.float32:
         audit = Audit.initial(plant.dx + len(linear_part(plant, controller).A))
     levels = task.initial_levels()
     return LoopState(jnp.int32(0), key, *loop, levels, scale, 0 * scale, Status.fine(), audit)
@@ -170,10 +172,17 @@ class _Run:
         self.aligned = plan.aligned
         self.cost = task.schedule()
         self.review = Review(task, controller, self.cost, plan.route, stop)
-        self.reports_guard = not set(plan.save).isdisjoint(GuardStatus._fields)
+        reports_guard = not set(plan.save).isdisjoint(GuardStatus._fields)
+        self.stepper = Stepper(task, controller, self.cost, self.review, reports_guard)
         self.take_block = None
-        if plan.route.blocked is not False:
-            self.take_block = block_taker(task.plant, controller, self.cost, self.reports_guard)
+        self.student = None
+        if plan.route.learns_afterwards:
+            assert isinstance(controller, DRC)
+            self.student = (
+                with_lifted_model(controller) if plan.route.lifts_model else self.stepper.controller
+            )
+        elif plan.route.blocked is not False:
+            self.take_block = block_taker(task.plant, controller, self.cost, reports_guard)
 
     def chunk(
         self, state: LoopState, begin: Int[Array, ""], end: Int[Array, ""], length: int
@@ -206,24 +215,29 @@ class _Run:
     ) -> tuple[tuple[Loop, Array], Outcome]:
         """It is tried at once. If that does not count in some live lane, all take the steps."""
         loop, alive = carry
-
-        def stepwise() -> tuple[Loop, Outcome]:
-            return lax.scan(self.step_if_active, loop, steps)
-
-        if self.take_block is None:
-            after, outcome = stepwise()
+        if self.student is not None:
+            whole, at_once, counts = self.stepper.learning_afterwards(self.student, loop, steps)
+        elif self.take_block is not None:
+            block = self.take_block(loop, steps)
+            extra = None if self.route.audited is False else block.extra
+            whole = block.loop
+            at_once = Outcome(block.v, block.info, None, extra, block.guard)
+            counts = block.exact & allowed & self.within_limits(block)
+        else:
+            after, outcome = self.stepper.quickly(loop, steps)
             return (after, alive), outcome
 
-        block = self.take_block(loop, steps)
         # Within a block, an overflow would spread to earlier steps and hide when it happened.
-        counts = block.exact & allowed & jnp.isfinite(block.v).all() & self.within_limits(block)
-        extra = None if self.route.audited is False else block.extra
-        at_once = Outcome(block.v, block.info, None, extra, block.guard)
-
+        counts &= jnp.isfinite(at_once.v).all()
         needs_steps = any_lane(~steps.active.all() | (alive & ~counts))
         past_the_end = ~any_lane(steps.active.any())
         way = jnp.where(past_the_end, 2, needs_steps.astype(jnp.int32))
-        ways = lambda: (block.loop, at_once), rematerialised(stepwise), lambda: (loop, at_once)
+        # Steps that are seldom taken are not worth compiling twice.
+        often = self.student is None and self.task.input_limits is not None
+        stepwise = functools.partial(
+            self.stepper.quickly if often else self.stepper.plainly, loop, steps
+        )
+        ways = lambda: (whole, at_once), rematerialised(stepwise), lambda: (loop, at_once)
         after, outcome = lax.switch(way, ways)
         return (after, alive & jnp.isfinite(after.v).all()), outcome
 
@@ -232,20 +246,3 @@ class _Run:
             return True
         u = block.v[:, self.task.plant.dy :]
         return (jnp.clip(u, *self.task.input_limits[:, None]) == u).all()
-
-    def step_if_active(self, loop: Loop, inputs: Steps) -> tuple[Loop, Outcome]:
-        t, w, e, active = inputs
-
-        def outcome(after: Loop, record: Record) -> Outcome:
-            met = (record.w, record.e) if self.task.is_adaptive else None
-            guard = self.controller.guard_status(after.controller) if self.reports_guard else None
-            return Outcome(record.v, record.info, met, self.review.extra(loop, record.v), guard)
-
-        def taken() -> tuple[Loop, Outcome]:
-            after, record = step(self.task, self.controller, self.cost, loop, t, w, e)
-            return after, outcome(after, record)
-
-        def skipped() -> tuple[Loop, Outcome]:
-            return loop, outcome(loop, Record(jnp.zeros_like(loop.v), w, e, StepInfo.quiet()))
-
-        return lax.cond(active, taken, skipped)

@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._backend import WithDerivative, at_once_if_known, compiled, in_float64, is_traced
-from ..controllers._drc import PlainDRC
+from ..controllers._drc import DRC, PlainDRC
 from ..core._arrays import Values, expect
 from ..core._controller import Controller
 from ..core._linalg import spectral_radius, squares_badly
 from ..core._sources import Gaussian
 from ..systems._conditioning import NOTICEABLE, conditioning
 from ..systems._linear_controller import LinearController, disturbance_response, static_feedback
-from ..systems._plant import LinearSystem, is_linear
+from ..systems._plant import LinearSystem, has_matrices
 from ._blocks import model_for_blocks
 from ._task import Task
 
@@ -29,6 +29,8 @@ class Route(NamedTuple):
     audited: Choice = False  # Whether the audit is ready, for the chunks that may need it.
     error: Float[ArrayLike, ""] = np.float32(0)  # See `Conditioning`.
     rehearsed: bool = False  # Whether a learner's first steps are taken in float64 too.
+    learns_afterwards: bool = False  # Whether a held filter plays a block, and then learns from it.
+    lifts_model: bool = False  # Whether that learning takes the block in one product.
 
 
 class Plan(NamedTuple):
@@ -40,8 +42,22 @@ class Plan(NamedTuple):
 
 
 def route_of(task: Task, controller: Controller[Any]) -> Route:
+    route = _linear_route(task, controller)
+    if not (isinstance(controller, DRC) and controller.holds and controller.linear_part()):
+        return route
+    if route.blocked is True and task.input_limits is None:
+        return route
+    model = controller.core.model
+    lifts = False
+    if has_matrices(model) and not is_traced(model, controller.nominal):
+        with at_once_if_known():
+            lifts = bool(conditioning(model, controller.nominal).liftable)
+    return route._replace(blocked=False, learns_afterwards=True, lifts_model=lifts)
+
+
+def _linear_route(task: Task, controller: Controller[Any]) -> Route:
     plant = task.plant
-    if not is_linear(plant):
+    if not has_matrices(plant):
         return Route()
     nominal = linear_part(plant, controller)
     traced = is_traced(plant, nominal)
@@ -82,6 +98,8 @@ def lifts_in_float64(plant: LinearSystem, nominal: LinearController) -> bool:
 
     If they do not, the gap of the filter that is found shows it.
     """
+    if plant.is_delay_line:
+        return False
     return is_traced(plant, nominal) or bool(
         in_float64(conditioning, np.float64, plant, nominal).liftable
     )

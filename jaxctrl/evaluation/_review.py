@@ -13,7 +13,7 @@ from ..core._linalg import Scalar
 from ..core._stages import Stage, weigh
 from ..core._status import Fault, fault_if, unguarded
 from ..systems._conditioning import NOTICEABLE
-from ..systems._plant import LinearSystem, is_linear
+from ..systems._plant import LinearSystem, has_matrices
 from ._audit import Audit, Stretch, audited, exposure
 from ._plain_loop import Loop
 from ._plan import Choice, Route, linear_part
@@ -45,7 +45,7 @@ class Review:
         self.route = route
         self.stop = stop
         self.nominal = None if route.audited is False else linear_part(plant, controller)
-        self.gain = _early_gain(plant) if is_linear(plant) else 1
+        self.gain = _early_gain(plant) if has_matrices(plant) else 1
 
     def allows_blocks(self, state: LoopState, steps: Steps) -> Choice:
         """A block folds the feedback into its matrices, which then no longer cancel an operating

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from .._backend import fold_rounds, map_lanes, prefers_rows, transposed, when_batched
+from .._backend import fold_rounds, is_skipping, map_lanes, prefers_rows, transposed, when_batched
 from ..core._arrays import divide
 from ..core._linalg import Vector
 from ..core._stages import Stage
@@ -39,6 +39,8 @@ class Residual(eqx.Module):
 def descend(V: Factor, z: Vector, rows: Rows, residuals: Residual) -> Descent:
     """In each round, add its rows to the metric and step."""
     _, p, d = rows.shape
+    if is_skipping():  # A step that is to be one kernel cannot factor a matrix.
+        return _by_rows(V, z, rows, residuals)
     lanes = jax.vmap(_by_rows) if prefers_rows(p, d) else map_lanes(_by_folds)
     return when_batched(_by_folds, lanes)(V, z, rows, residuals)
 

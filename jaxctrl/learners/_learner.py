@@ -8,13 +8,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._backend import entry, precise, rarely, stack_of_one
 from ..core._linalg import Scalar
 from ..core._stages import Stage, weigh
 from ..core._status import StepInfo, as_info
 from ..domains._domain import Domain
+from ._cadence import Cadence
 
 State = TypeVar("State")
 Params = Float[Array, "*shape"]
@@ -33,6 +34,7 @@ class AffineLoss(eqx.Module):
             summed over its rows and the taps, will come to once a delayed response has played out.
         unweighted_energy: The same without the weights.
         key: A random key for this round, if the learner `is_random`.
+        time: The step, if the loss is a controller's.
     """
 
     cost: Stage
@@ -41,6 +43,7 @@ class AffineLoss(eqx.Module):
     energy: Float[Array, "*rounds groups"] | None = None
     unweighted_energy: Float[Array, "*rounds groups"] | None = None
     key: Array | None = None
+    time: Int[Array, "*rounds"] | None = None
 
     @precise
     def __call__(self, params: Params) -> Scalar:
@@ -61,6 +64,10 @@ class Setting(NamedTuple):
         settling: The loop's time constant: about how many rounds a change takes to show.
         units: For each entry of one tap, its relative effect on the cost. They differ from 1 only
             where the cost and the model show signals in very different units.
+        cadence: When the filter is updated, or None if it is in every step. A learner may ignore
+            it: the builder then holds what the learner gives.
+        shifted: Whether each tap's columns of the matrix are the last tap's from a round earlier,
+            and the cost's curvature is the same in every round.
     """
 
     shape: tuple[int, ...]
@@ -68,6 +75,8 @@ class Setting(NamedTuple):
     curvature_ratio: Scalar
     settling: Scalar
     units: Float[Array, "du channels"]
+    cadence: Cadence | None = None
+    shifted: bool = False
 
 
 class Updates(NamedTuple):
@@ -162,8 +171,8 @@ class Learner(eqx.Module, Generic[State]):
         Returns:
             The learner to use.
         """
-        adapt = lambda node: node.adapted(setting) if self._holds(node) else node
-        return jax.tree.map(adapt, self, is_leaf=self._holds)
+        adapt = lambda node: node.adapted(setting) if self._wraps(node) else node
+        return jax.tree.map(adapt, self, is_leaf=self._wraps)
 
     @property
     def self_tuning(self) -> bool:
@@ -179,11 +188,41 @@ class Learner(eqx.Module, Generic[State]):
         """Whether it draws random numbers. If so, each loss has a `key` of its own."""
         return any(learner.is_random for learner in self._inner())
 
-    def _holds(self, node: object) -> bool:
+    @property
+    def holds(self) -> bool:
+        """Whether its parameters change only at the updates that `update_every` asks for.
+
+        A wrapper that moves them by itself returns False, and the builder then holds them.
+        """
+        inner = self._inner()
+        return bool(inner) and all(learner.holds for learner in inner)
+
+    def renewed(self, state: State, params: Params) -> State:
+        """Forget what has been learned, as a guard asks when a loud spell is long over.
+
+        Args:
+            state: The state so far.
+            params: The parameters that are being played.
+
+        Returns:
+            The state to go on from. By default it is that of `init`.
+        """
+        return self.init(params)
+
+    def _wraps(self, node: object) -> bool:
         return isinstance(node, Learner) and node is not self
 
     def _inner(self) -> list["Learner[Any]"]:
-        return [node for node in jax.tree.leaves(self, self._holds) if self._holds(node)]
+        return [node for node in jax.tree.leaves(self, self._wraps) if self._wraps(node)]
+
+
+def take_rounds(
+    learner: Learner[State], state: State, params: Params, losses: PyTree, domain: Domain
+) -> Updates:
+    """`update` for a stack of one loss, which is always exact, and otherwise `update_many`."""
+    if len(jax.tree.leaves(losses)[0]) == 1:
+        return one_by_one(learner, state, params, losses, domain)
+    return Updates(*learner.update_many(state, params, losses, domain))
 
 
 @precise

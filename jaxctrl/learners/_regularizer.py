@@ -8,6 +8,7 @@ import functools
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -16,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._backend import rarely
 from ..core._arrays import divide
 from ..core._linalg import Scalar, Vector, identity_like
+from ..domains._domain import Domain
 from ..domains._metrics import Factor, add_diagonal
 
 PERIOD = 32  # The regulariser changes only when this many rounds have passed, or on a restart.
@@ -114,19 +116,19 @@ class Regularizer(eqx.Module):
             lost = jnp.full(len(V), value * (1 - decay))
             V = rarely(worn, functools.partial(add_diagonal, V, lost, decay), V)
             decay = jnp.where(worn, 1, decay)
-        decays = decay * self._fading(count)
+        decays = decay * self.fading(count)
         return Prepared(V, ridge._replace(decay=decays[-1]), decays, jnp.bool_(False))
 
     def _follow_energy(
         self, V: Factor, ridge: Ridge, energy: Array, spread: Scalar, refined: float
     ) -> Prepared:
-        peaks = self._peaks(ridge, energy)
-        units = jnp.ones_like(ridge.peak) if self.units is None else self.units
-        totals = _audible(jnp.sum(peaks / units[None], -1))
+        peaks = self._peaks(ridge.peak, energy)
+        units = self._units(ridge.peak)
+        totals = jax.vmap(self.total)(peaks)
         total = totals[0]
         events, period = self._events(ridge, energy[0], silent=total == 0)
 
-        shares = jnp.maximum(divide(peaks[0], total), LEAST_SHARE * units)
+        shares = self._shares(peaks[0], total)
         level = SETTLED
         if self.forgetting is None:
             level = jnp.where(events.settle, SETTLED, refined).astype(V.dtype)
@@ -140,7 +142,7 @@ class Regularizer(eqx.Module):
         warming = period < SETTLING_PERIOD
         scales = jnp.where(warming, totals, jnp.where(events.any, total, ridge.unit))
         decay = jnp.where(events.any, 1, ridge.decay)
-        decays = jnp.where(warming, 1, decay * self._fading(len(energy)))
+        decays = jnp.where(warming, 1, decay * self.fading(len(energy)))
         ceiling = jnp.where(events.any, JUMP * shares * total, ridge.ceiling)
         ceiling = jnp.where(events.restart, jnp.inf, ceiling)
 
@@ -168,18 +170,53 @@ class Regularizer(eqx.Module):
             replace = _is_worn(ridge) & (period > SETTLING_PERIOD)
         return _Events(restart, turning & (period == SETTLING_PERIOD), replace), period
 
-    def _fading(self, count: int) -> Float[Array, " rounds"]:
+    def fading(self, count: int) -> Float[Array, " rounds"]:
         """What forgetting leaves of the metric after each of the next rounds."""
         ahead = jnp.arange(1, count + 1, dtype=self.caution.dtype)
         return jnp.ones_like(ahead) if self.forgetting is None else self.forgetting**ahead
 
-    def _peaks(self, ridge: Ridge, energy: Array) -> Float[Array, "rounds groups"]:
-        """With forgetting they fade too, so that a disturbance after a silence counts as a jump."""
-        lasting = 1.0
-        if self.forgetting is not None:
-            ahead = jnp.arange(1, len(energy) + 1, dtype=energy.dtype)[:, None]
-            lasting = jnp.maximum(self.forgetting, LONGEST_FADE) ** ahead
-        return lasting * jnp.maximum(ridge.peak[None], lax.cummax(energy / lasting))
+    def at_age(self, age: Int[Array, ""], peak: Groups, refined: float) -> tuple[Groups, Groups]:
+        """The regulariser for a metric that is formed anew, and the ceiling that goes with it."""
+        if self.value is not None:
+            return jnp.full_like(peak, self.value), jnp.full_like(peak, jnp.inf)
+        total = self.total(peak)
+        energies = self._shares(peak, total) * total
+        level = jnp.asarray(SETTLED, peak.dtype)
+        if self.forgetting is None:
+            level = jnp.where(age > REFINING_PERIOD * PERIOD, refined, level)
+        warming = age <= SETTLING_PERIOD * PERIOD
+        ridge = jnp.where(warming, self.caution * self._units(peak) * total, level * energies)
+        return ridge, jnp.where(warming, jnp.inf, JUMP * energies)
+
+    def total(self, peak: Groups) -> Scalar:
+        return _audible(jnp.sum(peak / self._units(peak)))
+
+    def _shares(self, peak: Groups, total: Scalar) -> Groups:
+        return jnp.maximum(divide(peak, total), LEAST_SHARE * self._units(peak))
+
+    def _units(self, like: Groups) -> Groups:
+        return jnp.ones_like(like) if self.units is None else self.units
+
+    def _peaks(self, peak: Groups, energy: Array) -> Float[Array, "rounds groups"]:
+        lasting = self._lasting(len(energy))
+        return lasting * jnp.maximum(peak[None], lax.cummax(energy / lasting))
+
+    def first_and_last_peaks(self, peak: Groups, energy: Array) -> tuple[Groups, Groups]:
+        lasting = self._lasting(len(energy))
+        first = jnp.maximum(lasting[0] * peak, energy[0])
+        return first, lasting[-1] * jnp.maximum(peak, jnp.max(energy / lasting, 0))
+
+    def _lasting(self, count: int) -> Float[Array, "rounds 1"]:
+        """With forgetting, peaks fade too, so that a disturbance after a silence is a jump."""
+        ahead = jnp.arange(1, count + 1, dtype=self.caution.dtype)[:, None]
+        if self.forgetting is None:
+            return jnp.ones_like(ahead)
+        return jnp.maximum(self.forgetting, LONGEST_FADE) ** ahead
+
+
+def refined_level(domain: Domain) -> float:
+    """A bound does the regulariser's job, and projecting is quicker in a rounder metric."""
+    return SETTLED / (16 if domain.bounded else 1024)
 
 
 def _is_turning(ridge: Ridge) -> Flag:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -26,8 +26,9 @@ from ..core._status import StepInfo
 from ..domains._domain import Domain
 from ..domains._metrics import Factor, Factored, check_dense
 from ._descent import Residual, descend
+from ._held_semi_ons import HeldSemiONS
 from ._learner import AffineLoss, Learner, Params, Setting, Updates, unprojected_updates
-from ._regularizer import SETTLED, Regularizer, Ridge
+from ._regularizer import Regularizer, Ridge, refined_level
 
 
 class SemiONSState(NamedTuple):
@@ -75,7 +76,7 @@ class SemiONS(Learner[SemiONSState]):
     def self_tuning(self) -> bool:
         return self.regularizer.value is None and self.step_size is None
 
-    def adapted(self, setting: Setting) -> "SemiONS":
+    def adapted(self, setting: Setting) -> Learner[Any]:
         advice = "lower it, or use drc with a first-order learner"
         check_dense(math.prod(setting.shape), "memory is too large: Semi-ONS", advice)
         if not setting.strongly_convex:
@@ -93,7 +94,12 @@ class SemiONS(Learner[SemiONSState]):
         slowness = jnp.clip(cast(setting.settling, caution.dtype) / 8, 0.5, 2.5)
         units = cast(setting.units, caution.dtype).ravel() ** 2
         regularizer = dataclasses.replace(self.regularizer, caution=caution * slowness, units=units)
-        return eqx.tree_at(lambda own: own.regularizer, self, regularizer)
+        if setting.cadence is None or type(self) is not SemiONS:  # A subclass keeps its own ways.
+            return eqx.tree_at(lambda own: own.regularizer, self, regularizer)
+        rounding = float(jnp.finfo(setting.settling.dtype).eps)
+        return HeldSemiONS(
+            self.step_size, regularizer, self.weighted, setting.cadence, setting.shifted, rounding
+        )
 
     def init(self, params: Params) -> SemiONSState:
         check_dense(params.size, "Semi-ONS", "lower memory, or use a first-order learner")
@@ -127,8 +133,7 @@ class SemiONS(Learner[SemiONSState]):
         energy = jnp.sum(rows * rows, 1).reshape(len(rows), _taps(params), -1).sum(1)
         if eventual is not None:
             energy = jnp.maximum(energy, eventual)
-        # A bound does the regulariser's job, and projecting is quicker in a rounder metric.
-        refined = SETTLED / (16 if domain.bounded else 1024)
+        refined = refined_level(domain)
         metric = own.regularizer.advance(state.V, state.ridge, energy, spread[0], refined)
 
         weight = divide(1.0, safe_sqrt(metric.scales))

@@ -1,7 +1,6 @@
 """A controller inside a loop that the library does not own."""
 
 import functools
-import math
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +13,7 @@ from ..controllers._drc import DRC
 from ..controllers._guard import listening
 from ..controllers._settings import Settings, settings_of
 from ..controllers._states import read_state, write_state
-from ..core._arrays import KeyLike, Values, as_count, as_key, as_limits, as_numpy, as_vector
+from ..core._arrays import KeyLike, Values, as_count, as_key, as_limits, as_numpy, as_sized
 from ..core._controller import Controller, Signature, as_controller
 from ..core._cost import Cost, check_cost
 from ..core._files import FilePath, load_arrays
@@ -23,7 +22,8 @@ from ..evaluation._plain_loop import initial_controller_state
 from ..systems._conditioning import check_rounding
 from ..systems._linear_controller import LinearController
 from ..systems._plant import LinearSystem
-from ._program import Program, input_count
+from ._background import Background, background_cadence
+from ._program import Program, Sample, input_count
 
 _LISTEN = 128
 
@@ -31,8 +31,9 @@ _LISTEN = 128
 class Live:
     """Holds a controller's state, and steps it on NumPy arrays.
 
-    Call `u = act(y)`, apply u, and then call `update()`. A call that raises leaves the state as it
-    was. It compiles when it is built, or for a controller with no `signature` on the first `act`.
+    Call `u = step(y)` once a sample; or `u = act(y)`, and `update()` once u is applied. A call that
+    raises leaves the state as it was. It compiles when it is built, or for a controller with no
+    `signature` on the first step.
 
     Args:
         controller: Any controller.
@@ -50,9 +51,8 @@ class Live:
         >>> live = jc.Live(jc.drc_ons(jc.LinearSystem(0.8, 1.0), cost), cost, input_limits=2.0)
         >>> y = np.zeros(1)
         >>> for t in range(500):
-        ...     u = live.act(y)
+        ...     u = live.step(y)
         ...     y = 0.8 * y + u + np.sin(0.2 * t)  # Stands in for the hardware.
-        ...     live.update()
         >>> bool(abs(y) < 0.3)
         True
     """
@@ -75,8 +75,9 @@ class Live:
         self._cost = cost
         self._input_limits = np.inf if input_limits is None else input_limits
         self._initial = initial_controller_state(controller, as_key(key), self._dtype)
-        self._pending: tuple[np.ndarray, np.ndarray] | None = None  # An unfinished step's y and u.
+        self._pending = False  # Whether a step is unfinished.
         self._program: Program | None = None
+        self._background: Background | None = None
         self.steps = 0
         if controller.signature is not None:
             self._start(controller.signature[0], self._initial)
@@ -84,14 +85,41 @@ class Live:
     @property
     def state(self) -> PyTree:
         """The controller's state after the last `update`."""
-        return self._initial if self._program is None else self._program.unpack(self._packed)
+        if self._program is None:
+            return self._initial
+        state = self._program.state()
+        if self._background is None:
+            return state
+        return state.with_core(state.core.with_learner_of(self._background.state()))
 
     @property
     def guard(self) -> GuardStatus | None:
         """What the controller's guard is doing, if it has one."""
         if self._program is None:
             return self._controller.guard_status(self._initial)
-        return self._program.guard(self._packed)
+        return self._program.guard()
+
+    def step(self, y: Values, u_applied: Values | None = None) -> Float[np.ndarray, " du"]:
+        """Finish the last step, if there is one, and begin the next: `update`, then `act`.
+
+        Args:
+            y: The measurement.
+            u_applied: The input that the plant really received in the last step, if not the one
+                that was returned for it.
+
+        Returns:
+            The input to apply, within the limits.
+        """
+        program = self._program
+        if not self._pending or program is None:
+            if u_applied is not None:
+                raise RuntimeError("u_applied is the last step's input, but no step is unfinished")
+            return self.act(y)
+        y = as_sized(y, program.dy, "the measurement y")
+        if not self._finish(program, u_applied, y):
+            return self.act(y)
+        self._pending = True
+        return program.u.copy()
 
     def act(self, y: Values) -> Float[np.ndarray, " du"]:
         """Begin a step.
@@ -102,18 +130,15 @@ class Live:
         Returns:
             The input to apply, within the limits.
         """
-        if self._pending is not None:
+        if self._pending:
             raise RuntimeError("act was called twice: call update after applying each input")
         program = self._program
         if program is None:
             program = self._start(as_numpy(y, "the measurement y").size, self._initial)
-        y = as_vector(y, program.dy, "the measurement y", self._dtype)
-        u = program.act(self._packed, y)
-        if not all(map(math.isfinite, u.tolist())):
+        if not program.begin(as_sized(y, program.dy, "the measurement y")):
             raise RunError(Fault.DIVERGED, self.steps)
-        u = np.minimum(np.maximum(u, self._lower), self._upper)
-        self._pending = y, u
-        return u.copy()
+        self._pending = True
+        return program.u.copy()
 
     def update(self, u_applied: Values | None = None) -> None:
         """Finish the step, and learn from it.
@@ -123,19 +148,28 @@ class Live:
         Args:
             u_applied: The input that the plant really received, if not the one that `act` gave.
         """
-        if self._pending is None or self._program is None:
+        if not self._pending or self._program is None:
             raise RuntimeError("update was called before act")
-        y, u = self._pending
-        if u_applied is not None:
-            u = as_vector(u_applied, len(u), "u_applied", self._dtype)
+        self._finish(self._program, u_applied, self._program.y)
+
+    def _finish(self, program: Program, u_applied: Values | None, next_y: Sample) -> bool:
+        """Finish a step. True if the program has the input for the next measurement ready."""
         if self._ends:
-            self._check(len(y), len(u), self.steps + 1)
-        packed, fault = self._program.update(self._packed, y, u)
-        self._pending = None
-        if fault:
+            self._check(program.dy, program.du, self.steps + 1)
+        if u_applied is not None:
+            program.u[:] = as_sized(u_applied, program.du, "u_applied")
+        fault = program.finish(next_y)
+        self._pending = False
+        if fault > 0:
             raise RunError(Fault(fault), self.steps)
-        self._packed = packed
         self.steps += 1
+        update = None if self._background is None else self._background.note(program.lesson)
+        if update is None:
+            return fault == 0
+        program.play(update.published)
+        if update.fault:
+            raise RunError(Fault(update.fault), self.steps - 1)
+        return False
 
     def save(self, path: FilePath) -> None:
         """Write the state, at any point in a step, with the controller's model and settings.
@@ -144,6 +178,8 @@ class Live:
             path: The file, which appears whole or not at all. An existing one keeps its mode, and
                 a symbolic link is followed.
         """
+        if self._background is not None:  # So that this loop goes on as one that loads will.
+            self._background.hand_over()
         sizes = (0, 0) if self._program is None else (self._program.dy, self._program.du)
         write_state(path, self._stored(*sizes), self._settings)
 
@@ -167,27 +203,44 @@ class Live:
             self._program = None
         else:
             # A stored random key may be of another implementation.
-            if program is None or program.dy != dy or not program.fits(state):
+            if program is None or program.dy != dy or not program.fits(self._own_part(state)):
                 program = self._start(dy, state)
-            self._packed = program.pack(int(stored["steps"]), state)
+            self._stand_at(program, int(stored["steps"]), state)
+            program.y[:] = stored["y"]
+            program.u[:] = stored["u"]
         self.steps = int(stored["steps"])
-        self._pending = (stored["y"], stored["u"]) if stored["pending"] else None
+        self._pending = bool(stored["pending"])
 
     def _start(self, dy: int, state: PyTree) -> Program:
         """Compile for measurements of this size, and stand at the first step."""
         du = input_count(self._controller, self._cost, state, dy, self._dtype)
         self._check(dy, du, 0)
         limits = np.asarray(as_limits(self._input_limits, du), self._dtype)
-        program = Program(self._controller, self._cost, state, Signature(dy, du, self._dtype))
-        self._lower, self._upper = limits
+        signature = Signature(dy, du, self._dtype)
+        cadence = background_cadence(self._controller)
+        if cadence is not None and isinstance(self._controller, DRC):
+            cost = self._cost.schedule(*signature)
+            self._background = Background(self._controller.core, cadence, cost)
+        defers = self._background is not None
+        own = self._own_part(state)
+        program = Program(self._controller, self._cost, own, signature, limits, defers)
         self._ends = False
         try:
             self._check(dy, du, 2**31)
         except ValueError:  # A recorded reference or cost runs out, so every step is checked.
             self._ends = True
-        self._packed = program.pack(0, state)
+        self._stand_at(program, 0, state)
         self._program = program
         return program
+
+    def _stand_at(self, program: Program, steps: int, state: PyTree) -> None:
+        program.stand_at(steps, self._own_part(state))
+        if self._background is not None:
+            self._background.start(state.core, steps)
+
+    def _own_part(self, state: PyTree) -> PyTree:
+        """What the loop's thread holds of the state."""
+        return state if self._background is None else state.with_core(state.core.without_learner())
 
     def _check(self, dy: int, du: int, steps: int) -> None:
         self._controller.check(dy, du, steps)
@@ -198,8 +251,12 @@ class Live:
         return settings_of(self._controller)
 
     def _stored(self, dy: int, du: int) -> dict[str, Any]:
-        y, u = self._pending or (np.zeros(dy, self._dtype), np.zeros(du, self._dtype))
-        pending = np.bool_(self._pending is not None)
+        y = np.zeros(dy, self._dtype)
+        u = np.zeros(du, self._dtype)
+        if self._pending and self._program is not None and self._program.dy == dy:
+            y[:] = self._program.y
+            u[:] = self._program.u
+        pending = np.bool_(self._pending)
         return dict(state=self.state, steps=np.int32(self.steps), pending=pending, y=y, u=u)
 
 

@@ -1,9 +1,12 @@
 """One controller's step, compiled for the least delay.
 
 A call's time goes mostly on its arguments and buffers. So the settings are compiled in, the state
-is packed into a few arrays, and an update first tries a program without its rare branches.
+and the sample go in as one vector, and a step is first tried as one kernel, without the rare work
+that fits none.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,96 +14,171 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
-from .._backend import compiled, skipping_rare_work, soon_on_host
+from .._backend import (
+    Packing,
+    after_prompt_calls,
+    compiled_for,
+    for_prompt_calls,
+    in_one_kernel,
+    skipping_rare_work,
+)
+from ..controllers._drc import DRC, with_responses
 from ..core._context import Context
 from ..core._controller import Controller, Signature
 from ..core._cost import Cost
-from ..core._status import Fault, GuardStatus, as_info, fault_if
+from ..core._status import Fault, GuardStatus, as_info
 from ..evaluation._plain_loop import check_state_kept, returned
+from ._background import as_row, row_size
 
-Buffers = list[Array]  # The time and the controller's state, as one array for each dtype.
 Sample = Array | np.ndarray
+Packed = tuple[Array, list[Array]]  # A vector, and the leaves of the state that stay apart.
 
 _RETRY = -1  # In place of a fault, where the step needs the whole program.
+_BAD_INPUT = -2  # The same, where the step was finished but the next input is not finite.
 
 
 class Program:
+    """It holds the time and the controller's state, in a vector on the host.
+
+    That ends with the parts below, which a call reads and writes in place.
+
+    Attributes:
+        y: The measurement of the step that has been begun.
+        u: Its input.
+        lesson: With `defers`, the state has no learner, and this is what the last step taught.
+    """
+
     def __init__(
-        self, controller: Controller[Any], cost: Cost, state: PyTree, signature: Signature
+        self,
+        controller: Controller[Any],
+        cost: Cost,
+        state: PyTree,
+        signature: Signature,
+        limits: Float[np.ndarray, "2 du"],
+        defers: bool,
     ) -> None:
         self.dy, self.du, dtype = signature
-        self._controller = controller
+        self._controller = with_responses(controller)
         self._cost = cost.schedule(*signature)
-        self._leaves, self._structure = jax.tree.flatten((jnp.int32(0), state))
-        self._dtypes = list(dict.fromkeys(leaf.dtype for leaf in self._leaves))
-        self._act = compiled(lambda buffers, y: self._acted(buffers, y)[0], jax.jit)
-        self._guard = compiled(lambda state: controller.guard_status(self.unpack(state)), jax.jit)
-        self._whole_update = compiled(self._updated, jax.jit)
-        self._usual_update = compiled(self._updated_as_usual, jax.jit)
+        self._limits = limits
+        self._defers = defers
+        self._packing = Packing((jnp.int32(0), state), dtype)
+        self._leaves_work_out = False
 
-        # Running each once makes the first real step on time.
-        examples = self.pack(0, state), np.zeros(self.dy, dtype), np.zeros(self.du, dtype)
-        updates = self._whole_update(*examples), self._usual_update(*examples)
-        jax.block_until_ready((self._act(*examples[:2]), self._guard(examples[0]), updates))
+        lesson_size = row_size(controller) if defers else 0
+        self._ends = np.cumsum([self._packing.size, self.dy, self.du, self.dy, 1])
+        self._vector = np.zeros(self._ends[-1] + lesson_size, dtype)
+        self._state, self.y, self.u, self._next_y, _, self.lesson = np.split(
+            self._vector, self._ends
+        )
+        self._fault_place = int(self._ends[-2])
+        self.stand_at(0, state)
 
-    def act(self, buffers: Buffers, y: Sample) -> np.ndarray:
-        return soon_on_host(self._act(buffers, y))
+        examples = self._vector, self._apart
+        self._act = compiled_for(self._first_input, *examples)
+        self._guard = compiled_for(self._guard_status, *examples)
+        self._usual = compiled_for(self._stepped_as_usual, *examples)
+        if self._leaves_work_out:
+            self._whole = compiled_for(self._stepped, *examples)
+        if defers:
+            params = np.asarray(state.core.params)
+            self._with_filter = compiled_for(self._filter_replaced, *examples, params)
 
-    def update(self, buffers: Buffers, y: Sample, u: Sample) -> tuple[Buffers, int]:
-        """The state after the step, and its fault."""
-        after, code = self._usual_update(buffers, y, u)
-        fault = soon_on_host(code).item()
-        if fault == _RETRY:
-            after, code = self._whole_update(buffers, y, u)
-            fault = soon_on_host(code).item()
-        return after, fault
-
-    def guard(self, buffers: Buffers) -> GuardStatus | None:
-        return self._guard(buffers)
+    def stand_at(self, t: int, state: PyTree) -> None:
+        self._state[:], apart = self._packing.pack((jnp.int32(t), state))
+        self._apart = for_prompt_calls(apart)
 
     def fits(self, state: PyTree) -> bool:
-        own = [leaf.dtype for leaf in self._leaves[1:]]
-        return [leaf.dtype for leaf in jax.tree.leaves(state)] == own
+        return self._packing.fits((jnp.int32(0), state))
 
-    def pack(self, t: Int[Array, ""] | int, state: PyTree) -> Buffers:
-        leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves((jnp.int32(t), state))]
-        alike = lambda dtype: [leaf.ravel() for leaf in leaves if leaf.dtype == dtype]
-        return [jnp.concatenate(alike(dtype)) for dtype in self._dtypes]
+    def state(self) -> PyTree:
+        return self._packing.unpack(jnp.array(self._state), after_prompt_calls(self._apart))[1]
 
-    def unpack(self, buffers: Buffers) -> PyTree:
-        return self._unpacked(buffers)[1]
+    def guard(self) -> GuardStatus | None:
+        return after_prompt_calls(self._guard(self._vector, self._apart))
 
-    def _unpacked(self, buffers: Buffers) -> tuple[Int[Array, ""], PyTree]:
-        leaves = []
-        used = [0] * len(buffers)
-        for leaf in self._leaves:
-            group = self._dtypes.index(leaf.dtype)
-            leaves.append(buffers[group][used[group] : used[group] + leaf.size].reshape(leaf.shape))
-            used[group] += leaf.size
-        return self._structure.unflatten(leaves)
+    def begin(self, y: Sample) -> bool:
+        """Choose the input for this measurement. False if it is not finite."""
+        self.y[:] = y
+        self.u[:] = self._act(self._vector, self._apart)
+        return not math.isnan(sum(self.u.tolist()))
 
-    def _acted(self, buffers: Buffers, y: Sample) -> tuple[Array, PyTree]:
-        t, state = self._unpacked(buffers)
+    def finish(self, next_y: Sample) -> int:
+        """Finish the step, and begin the next on this measurement. A fault changes nothing.
+
+        Returns the fault, or a negative number if only the next step could not be begun.
+        """
+        self._next_y[:] = next_y
+        vector, apart = self._usual(self._vector, self._apart)
+        vector = np.asarray(vector)
+        fault = vector.item(self._fault_place)
+        if fault == _RETRY:
+            vector, apart = self._whole(self._vector, self._apart)
+            vector = np.asarray(vector)
+            fault = vector.item(self._fault_place)
+        if fault <= 0:
+            self._vector[:] = vector
+            self._apart = apart
+        return int(fault)
+
+    def play(self, params: np.ndarray) -> None:
+        """From the next step that is begun."""
+        self._state[:], self._apart = self._with_filter(self._vector, self._apart, params)
+
+    # The rest is traced.
+
+    def _acted(self, t: Int[Array, ""], state: PyTree, y: Array) -> tuple[Array, PyTree]:
         u, state = self._controller.act(self._controller.inform(state, self._cost.context(t)), y)
         return returned(u, jnp.zeros(self.du, y.dtype), "the controller's act"), state
 
-    def _updated(self, buffers: Buffers, y: Sample, u: Sample) -> tuple[Buffers, Int[Array, ""]]:
-        t, before = self._unpacked(buffers)
-        state, info = self._controller.update(self._acted(buffers, y)[1], u, self._cost.of_step(t))
-        check_state_kept(before, state)
-        buffers = self.pack(t + 1, state)
-        broken = ~jnp.isfinite(y @ y + u @ u)
-        for buffer in filter(eqx.is_inexact_array, buffers):
-            broken |= jnp.isnan(buffer).any()
-        fault = as_info(info).fault
-        return buffers, jnp.where(fault > 0, fault, fault_if(broken, Fault.DIVERGED))
+    def _input(self, t: Int[Array, ""], state: PyTree, y: Array) -> Array:
+        u, _ = self._acted(t, state, y)
+        return jnp.where(jnp.isfinite(u), jnp.clip(u, *self._limits), jnp.nan)
 
-    def _updated_as_usual(self, buffers: Buffers, y: Sample, u: Sample) -> tuple[Buffers, Array]:
-        with skipping_rare_work() as needed:
-            buffers, fault = self._updated(buffers, y, u)
-        return buffers, jnp.where(jnp.array([False, *needed]).any(), _RETRY, fault)
+    def _first_input(self, vector: Array, apart: list[Array]) -> Array:
+        y = vector[self._ends[0] : self._ends[1]]
+        return in_one_kernel(lambda: self._input(*self._packing.unpack(vector, apart), y))
+
+    def _guard_status(self, vector: Array, apart: list[Array]) -> GuardStatus | None:
+        return self._controller.guard_status(self._packing.unpack(vector, apart)[1])
+
+    def _filter_replaced(self, vector: Array, apart: list[Array], params: Array) -> Packed:
+        t, state = self._packing.unpack(vector, apart)
+        return self._packing.pack((t, state.with_core(state.core._replace(params=params))))
+
+    def _stepped(self, vector: Array, apart: list[Array], needed: Sequence[Array] = ()) -> Packed:
+        """`needed` comes to hold whether any work that is left out was needed."""
+        _, y, u, next_y, _, lesson = jnp.split(vector, self._ends)
+        t, before = self._packing.unpack(vector, apart)
+        _, acted = self._acted(t, before, y)
+        state, info = self._controller.update(acted, u, self._cost.of_step(t))
+        check_state_kept(before, state)
+        next_u = self._input(t + 1, state, next_y)
+        if self._defers:
+            assert isinstance(self._controller, DRC)
+            lesson = as_row(self._controller.lessons(before, t, y))
+
+        broken = ~jnp.isfinite(y @ y + u @ u)
+        for old, new in zip(*map(jax.tree.leaves, (before, state)), strict=True):
+            if eqx.is_inexact_array(new) and new is not old:
+                broken |= jnp.isnan(new).any()
+        fault = jnp.where(jnp.isnan(next_u).any(), _BAD_INPUT, jnp.int32(Fault.NONE))
+        fault = jnp.where(broken, jnp.int32(Fault.DIVERGED), fault)
+        fault = jnp.where(as_info(info).fault > 0, as_info(info).fault, fault)
+        fault = jnp.where(jnp.array([False, *needed]).any(), _RETRY, fault)
+        ending = next_y, next_u, next_y, fault.astype(y.dtype)[None], lesson
+        return self._packing.pack((t + 1, state), *ending)
+
+    def _stepped_as_usual(self, vector: Array, apart: list[Array]) -> Packed:
+        def lightened() -> Packed:
+            with skipping_rare_work() as needed:
+                stepped = self._stepped(vector, apart, needed)
+            self._leaves_work_out = bool(needed)
+            return stepped
+
+        return in_one_kernel(lightened)
 
 
 def input_count(

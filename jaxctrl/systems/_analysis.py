@@ -16,7 +16,8 @@ from jaxtyping import Array, Float
 from .._backend import compiled, in_float64
 from ..core._arrays import Values, as_count, as_numpy, expect, known
 from ._design import check_stabilises, loop_radius
-from ._linear_controller import LinearController, disturbance_response, input_response
+from ._linear_controller import LinearController, disturbance_response
+from ._loops import driven_loop
 from ._plant import LinearSystem
 from ._response import StateSpace
 
@@ -49,7 +50,7 @@ def markov_parameters(
 
 @compiled
 def _markov(plant: LinearSystem, nominal: LinearController, horizon: int) -> Array:
-    return input_response(plant, nominal).part(slice(plant.dy + plant.du)).markov(horizon)
+    return driven_loop(plant, nominal).markov(horizon)[:, : plant.dy + plant.du]
 
 
 def decay(response: Values) -> Float[np.ndarray, " taps"]:
@@ -160,7 +161,7 @@ def as_drc_filter(
 
 @compiled
 def _observer_mismatch(plant: LinearSystem, c: LinearController) -> Float[Array, ""]:
-    terms = plant.A, (plant.B @ c.D - c.B) @ plant.C, plant.B @ c.C, -c.A
+    terms = plant.dense().A, (plant.B @ c.D - c.B) @ plant.C, plant.B @ c.C, -c.A
     errors = [
         abs(sum(terms[1:], terms[0])).max(),
         abs(c.Bu - plant.B).max(),

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 from .._backend import BLOCK, Square, cast, compiled, in_float64
 from ..core._arrays import divide, norm
 from ..core._linalg import cancellation
-from ._linear_controller import LinearController, disturbance_response, input_response
+from ._linear_controller import LinearController, disturbance_response
+from ._loops import driven_loop
 from ._plant import LinearSystem
 from ._response import StateSpace
 
@@ -80,9 +81,9 @@ def check_rounding(model: LinearSystem | None, nominal: LinearController) -> Non
 def _rounding_error(model: LinearSystem | None, nominal: LinearController) -> Float[Array, ""]:
     def response(model: LinearSystem | None, own: LinearController) -> Array:
         system = (
-            StateSpace(own.A, own.B, own.C, own.D) if model is None else input_response(model, own)
+            StateSpace(own.A, own.B, own.C, own.D) if model is None else driven_loop(model, own)
         )
-        work_per_lag = 1 + system.A.size * system.B.shape[1]
+        work_per_lag = 1 + len(system.zero_state()) ** 2 * system.direct.shape[1]
         return system.markov(min(4096, 2**31 // work_per_lag))[1:]
 
     exact = response(None if model is None else model.unrounded(), nominal.unrounded())

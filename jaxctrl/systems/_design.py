@@ -18,6 +18,7 @@ from ..core._costs import as_weight, expand_weight
 from ..core._linalg import eigenvalues, identity_like
 from ..core._stages import QuadraticStage, dense
 from ._linear_controller import LinearController, disturbance_response, static_feedback
+from ._loops import DrivenLine
 from ._plant import LinearSystem
 from ._riccati import optimal_gain, stabilising_solution
 from ._rounding import RoundOff, lost_in
@@ -46,7 +47,9 @@ def lqr(plant: LinearSystem, cost: Cost) -> LinearController:
         -0.5
     """
     _check_observed(plant, cost, "lqr")
-    return static_feedback(_solved(in_float64(_lqr, plant.dtype, plant, cost), _NO_REGULATOR))
+    return static_feedback(
+        _solved(in_float64(_lqr, plant.dtype, plant.dense(), cost), _NO_REGULATOR)
+    )
 
 
 def lqg(
@@ -70,7 +73,7 @@ def lqg(
     check_design(plant, cost)
     covariances = as_weight(process_cov, "process_cov"), as_weight(sensor_cov, "sensor_cov")
     F, filter_gain, matrices, round_off = in_float64(
-        _lqg, plant.dtype, plant, cost, *covariances, plant.dtype
+        _lqg, plant.dtype, plant.dense(), cost, *covariances, plant.dtype
     )
     A, B, C, D, Bu, Cw = matrices
     _solved(F, _NO_REGULATOR)
@@ -97,7 +100,7 @@ def h_infinity(plant: LinearSystem, cost: Cost, gamma: Values | None = None) -> 
     """
     _check_observed(plant, cost, "h_infinity")
     level = None if gamma is None else as_positive(gamma, "gamma")
-    K, least = in_float64(_h_infinity, plant.dtype, plant, cost, level)
+    K, least = in_float64(_h_infinity, plant.dtype, plant.dense(), cost, level)
     _solved(least, _NO_REGULATOR)
     return static_feedback(
         _solved(K, f"gamma is too small: the least that this plant allows is {least}")
@@ -154,9 +157,13 @@ def loop_radius(
 
 @compiled
 def _loop_matrix(plant: LinearSystem, nominal: LinearController, unrounded: bool) -> Square:
-    return disturbance_response(
-        *((plant.unrounded(), nominal.unrounded()) if unrounded else (plant, nominal))
-    ).A
+    """For a delay line, the matrix of one entry that has its spectral radius."""
+    if unrounded:
+        plant = plant.unrounded()
+        nominal = nominal.unrounded()
+    if plant.is_delay_line:
+        return DrivenLine(plant, nominal).spectral_radius().reshape(1, 1)
+    return disturbance_response(plant, nominal).A
 
 
 def _check_observed(plant: LinearSystem, cost: Cost, name: str) -> None:

@@ -146,6 +146,7 @@ def static_feedback(K: Values) -> LinearController:
 
 def disturbance_response(plant: LinearSystem, nominal: LinearController) -> StateSpace:
     """From [w; e] to [y; u; omega], on the state [x; s]."""
+    plant = plant.dense()
     identity = jnp.eye(plant.dy, dtype=plant.dtype)
     # Every path from x goes through y = Cx + e.
     y_to_state = jnp.concatenate([plant.B @ nominal.D, nominal.B])

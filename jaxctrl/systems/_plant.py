@@ -26,6 +26,7 @@ from ..core._arrays import (
     overrides,
 )
 from ..core._linalg import balancing_units
+from ._delay_line import Shift, later_taps
 from ._rounding import RoundOff, lost_in, restored, round_off_of
 
 MAX_STATES = 2048
@@ -127,7 +128,7 @@ class LinearSystem(Plant):
         (2, 1, 1)
     """
 
-    A: Float[Array, "dx dx"]
+    A: Any  # Float[Array, "dx dx"], or a `Shift` that acts as one on vectors.
     B: Float[Array, "dx du"]
     C: Float[Array, "dy dx"]
     x0: State
@@ -137,24 +138,52 @@ class LinearSystem(Plant):
         self, A: Values, B: Values, C: Values | None = None, *, x0: Values | None = None
     ) -> None:
         given = A, B, C
-        A = as_matrix(A, "A")
         B = as_matrix(B, "B", vector="column")
-        dx = as_count(len(A), "the number of states in A", most=MAX_STATES)
+        if isinstance(A, Shift):
+            dx = A.size
+        else:
+            A = as_matrix(A, "A")
+            dx = as_count(len(A), "the number of states in A", most=MAX_STATES)
+        dynamics = B if isinstance(A, Shift) else A
         if A.shape != (dx, dx):
             raise ValueError(f"A must be square, but has shape {A.shape}")
         if len(B) != dx:
             raise ValueError(
                 f"B must have shape ({dx}, inputs) to match A, but has shape {B.shape}"
             )
-        C = as_matrix(np.eye(dx, dtype=A.dtype) if C is None else C, "C")
+        C = as_matrix(np.eye(dx, dtype=dynamics.dtype) if C is None else C, "C")
         if C.shape[1] != dx:
             raise ValueError(
                 f"C must have shape (outputs, {dx}) to match A, but has shape {C.shape}"
             )
-        dtype = max(A.dtype, B.dtype, C.dtype, key=lambda dtype: dtype.itemsize)
+        dtype = max(dynamics.dtype, B.dtype, C.dtype, key=lambda dtype: dtype.itemsize)
         x0 = as_array(as_vector(np.zeros(dx) if x0 is None else x0, dx, "x0", dtype), "x0")
         self.A, self.B, self.C, self.x0 = cast((A, B, C, x0), dtype)
-        self.round_off = round_off_of(given, (self.A, self.B, self.C))
+        stored = _matrices(self)
+        self.round_off = round_off_of(given[-len(stored) :], stored)
+
+    @classmethod
+    def from_impulse_response(cls, taps: Values, *, delay: int = 0) -> "LinearSystem":
+        """Make the plant y[t] = sum_i taps[i] u[t - delay - i]. A step costs as much as the taps.
+
+        Args:
+            taps: Coefficients of z^0, z^-1 and so on, as in `scipy.signal.lfilter`; or an array of
+                shape (lags, outputs, inputs). The first must be zero unless there is a delay.
+            delay: In steps.
+
+        Returns:
+            A plant whose state is what past inputs will add to y, now and in each step to come.
+            Its `A` shifts that, and is held as no matrix.
+
+        Examples:
+            >>> plant = jc.LinearSystem.from_impulse_response([1.0, 0.5], delay=2)
+            >>> jc.markov_parameters(plant, jc.static_feedback(0.0), 4)[:, 0, 0].tolist()
+            [0.0, 0.0, 1.0, 0.5, 0.0]
+        """
+        later = later_taps(taps, delay)
+        lags, dy, du = later.shape
+        C = np.eye(dy, lags * dy, dtype=np.float32)
+        return cls(Shift(lags * dy, dy), later.reshape(lags * dy, du), C)
 
     @classmethod
     def from_continuous(
@@ -248,8 +277,30 @@ class LinearSystem(Plant):
 
     def unrounded(self) -> "LinearSystem":
         """The plant as it was given. Cast it to float64 first."""
-        matrices = lambda plant: [plant.A, plant.B, plant.C]
-        return eqx.tree_at(matrices, self, restored(matrices(self), self.round_off))
+        return eqx.tree_at(_matrices, self, restored(_matrices(self), self.round_off))
+
+    @property
+    def is_delay_line(self) -> bool:
+        """Whether it is from `from_impulse_response`."""
+        return isinstance(self.A, Shift)
+
+    def dense(self) -> "LinearSystem":
+        """The same plant with `A` as a matrix, which Riccati designs and pole finding need."""
+        if not self.is_delay_line:
+            return self
+        as_count(self.dx, "the number of the plant's taps times its outputs", most=MAX_STATES)
+        A = jnp.eye(self.dx, k=self.A.step, dtype=self.dtype)
+        round_off = None if self.round_off is None else jnp.pad(self.round_off, (A.size, 0))
+        parts = lambda plant: (plant.A, plant.round_off)
+        return eqx.tree_at(parts, self, (A, round_off), is_leaf=lambda leaf: leaf is None)
+
+
+def _matrices(plant: LinearSystem) -> list[Array]:
+    return [plant.B, plant.C] if plant.is_delay_line else [plant.A, plant.B, plant.C]
+
+
+def has_matrices(plant: object) -> TypeGuard[LinearSystem]:
+    return is_linear(plant) and not plant.is_delay_line
 
 
 def is_linear(plant: object) -> TypeGuard[LinearSystem]:

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._backend import lifting_steps, rarely, transposed
+from .._backend import lifting_steps, product, rarely, transposed
 from ..core._arrays import divide
 from ..core._linalg import identity_like, solve_lyapunov, spectral_radius, squares_badly
 from ..core._stages import Weight, weigh
 
-_STEPPED_LAGS = 2**15  # Float64 cannot hold a companion form whose response is much longer.
+STEPPED_LAGS = 2**15  # Float64 cannot hold a companion form whose response is much longer.
 
 
 class Response(eqx.Module):
@@ -72,7 +72,7 @@ class Response(eqx.Module):
         """The state after these inputs, and the outputs (steps, *leading, q)."""
 
         def step(state: Array, inputs: Array) -> tuple[Array, Array]:
-            return self.push(state, inputs), self.output(state) + inputs @ self.direct.T
+            return self.push(state, inputs), self.output(state) + product(inputs, self.direct.T)
 
         if len(inputs) > 1:
             return lax.scan(step, state, inputs)
@@ -107,10 +107,10 @@ class StateSpace(Response):
         return jnp.zeros((*leading, len(self.A)), self.A.dtype)
 
     def output(self, state: Array) -> Float[Array, "*leading q"]:
-        return state @ self.C.T
+        return product(state, self.C.T)
 
     def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
-        return state @ self.A.T + inputs @ self.B.T
+        return product(state, self.A.T) + product(inputs, self.B.T)
 
     def markov(self, horizon: int) -> Float[Array, "taps q m"]:
         later = lax.scan(
@@ -129,7 +129,7 @@ class StateSpace(Response):
 
         def by_steps() -> Float[Array, "2 m"]:
             step = lambda reached, _: (self.A @ reached, jnp.sum((C @ reached) ** 2, 0))
-            return _moments(lax.scan(step, self.B, length=_STEPPED_LAGS)[1], first_lag=1)
+            return _moments(lax.scan(step, self.B, length=STEPPED_LAGS)[1], first_lag=1)
 
         return rarely(lost, by_steps, by_doubling).at[0].add(jnp.sum(D * D, 0))
 
@@ -150,7 +150,7 @@ class Markov(Response):
         return jnp.zeros((*leading, (len(self.taps) - 1) * self.taps.shape[2]), self.taps.dtype)
 
     def output(self, state: Array) -> Float[Array, "*leading q"]:
-        return state @ self.taps[1:].mT.reshape(-1, self.taps.shape[1])
+        return product(state, self.taps[1:].mT.reshape(-1, self.taps.shape[1]))
 
     def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
         return jnp.concatenate([inputs, state], -1)[..., : state.shape[-1]]

@@ -73,7 +73,7 @@ def solve_dare(A: Values, B: Values, Q: Values, R: Values, S: Values | None = No
     S = as_matrix(np.zeros(plant.B.shape) if S is None else S, "S", vector="column")
     if S.shape != plant.B.shape:
         raise ValueError(f"S must have the shape of B, {plant.B.shape}, but has shape {S.shape}")
-    X = in_float64(_solve_expanded, plant.dtype, plant.A, plant.B, *weights, S)
+    X = in_float64(_solve_expanded, plant.dtype, plant.dense().A, plant.B, *weights, S)
     if (values := known(X)) is not None and np.isnan(values).any():
         raise ValueError(
             "the Riccati equation has no stabilising solution: (A, B) is not stabilisable, "

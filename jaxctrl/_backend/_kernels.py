@@ -1,0 +1,147 @@
+"""Compiling a loop of small operations into one kernel.
+
+On a CPU, XLA dispatches each operation by itself, which takes longer than a small step's
+arithmetic. It has a way to compile a whole call at once, but only for plain operations.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from ._compiler import has_own_options, on_cpu
+from ._primitives import Flat, Jaxpr, Results, new_primitive, only, opened_jvp
+from ._programs import equations
+from ._trees import is_traced
+
+T = TypeVar("T")
+
+# Anything else may become a call to a library, which is an error inside a kernel.
+_PLAIN = frozenset(
+    """
+    abs add add_any and argmax argmin atan atan2 bitcast_convert_type broadcast_in_dim cbrt ceil
+    checkpoint clamp closed_call concatenate cond convert_element_type copy cos cosh cummax cumsum
+    custom_jvp_call custom_vjp_call custom_vmap_call div dot_general dynamic_slice
+    dynamic_update_slice eq erf erf_inv exp exp2 expm1 floor gather ge gt integer_pow iota is_finite
+    jaxctrl_kernel jaxctrl_sealed jit le log log1p logistic lt max min mul name ne neg nextafter not
+    optimization_barrier or pad pow random_bits random_fold_in random_split random_unwrap
+    random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem remat2 reshape
+    rev round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack
+    unvmap_any while xor
+    """.split()  # noqa: SIM905
+)
+
+
+def _is_plain(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
+    operands: list[Any] = [operand.aval for operand in equation.invars]
+    results: list[Any] = [result.aval for result in equation.outvars]
+    if name not in _PLAIN or any(map(_is_exotic, operands + results)):
+        return False
+    if name != "dot_general":
+        return True
+    # XLA hands a product of two matrices to a library.
+    left, right = operands
+    return min(left.ndim, right.ndim) <= 1 and left.dtype == right.dtype == results[0].dtype
+
+
+def _is_exotic(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.inexact) and value.dtype not in (
+        jnp.float32,
+        jnp.float64,
+    )
+
+
+class Kernel(Generic[T]):
+    """A function of no arguments, traced once. If it `fits`, a call to it is one kernel.
+
+    That takes lanes in turn, each on its own branches. Derivatives, and programs that are compiled
+    without the library's options, go the usual way.
+    """
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)()
+        self._structure = jax.tree.structure(self.shapes)
+        self.fits = on_cpu() and all(map(_is_plain, equations(self._jaxpr.jaxpr)))
+
+    def __call__(self) -> T:
+        if not self.fits:
+            return self.inline()
+        closed_over = self._jaxpr.consts
+        traced = [position for position, value in enumerate(closed_over) if is_traced(value)]
+        flat = only(functools.partial(_evaluate, self._jaxpr.jaxpr), closed_over, traced)
+        results = _bind(flat, flat, *(closed_over[position] for position in traced))
+        return self._structure.unflatten(results)
+
+    def inline(self) -> T:
+        """The function's result, as if it had been called here."""
+        return self._structure.unflatten(_evaluate(self._jaxpr.jaxpr, *self._jaxpr.consts))
+
+
+def in_one_kernel(function: Callable[[], T]) -> T:
+    return Kernel(function)()
+
+
+def _evaluate(jaxpr: Jaxpr, *closed_over: Array) -> Sequence[Array]:
+    return jax.core.eval_jaxpr(jaxpr, closed_over)
+
+
+_kernel_p = new_primitive("jaxctrl_kernel")
+
+
+def _bind(usual: Flat, in_kernel: Flat, *operands: Any) -> Sequence[Array]:
+    return _kernel_p.bind(*operands, jaxpr=jax.make_jaxpr(usual)(*operands), in_kernel=in_kernel)
+
+
+def _as_usual(*operands: Array, jaxpr: Jaxpr, in_kernel: Flat) -> Sequence[Array]:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _as_kernel(*operands: Array, jaxpr: Jaxpr, in_kernel: Flat) -> Sequence[Array]:
+    if not has_own_options():  # By default XLA hands large sums to a library too.
+        return jaxpr_as_fun(jaxpr)(*operands)
+
+    # XLA aborts on a kernel with an operand that it has left unused. So none is empty, none is a
+    # constant that it can see, and all are results too.
+    def whole(present: dict[int, Array]) -> tuple[Sequence[Array], dict[int, Array]]:
+        empty = lambda operand: jnp.zeros(operand.shape, operand.dtype)
+        given = [present[at] if each.size else empty(each) for at, each in enumerate(operands)]
+        return in_kernel(*given), present
+
+    hidden = lax.optimization_barrier({at: each for at, each in enumerate(operands) if each.size})
+    results, _ = jax.jit(whole)(hidden)
+    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+
+
+def _in_turn(function: Flat, axes: Sequence[int | None], *operands: Array) -> Sequence[Array]:
+    varying = {
+        position: jnp.moveaxis(operands[position], axis, 0)
+        for position, axis in enumerate(axes)
+        if axis is not None
+    }
+    on_lane = lambda lane: function(*(lane.get(*each) for each in enumerate(operands)))
+    return lax.map(on_lane, varying)
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Jaxpr, in_kernel: Flat
+) -> Results:
+    together = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))
+    results = _bind(together, functools.partial(_in_turn, in_kernel, axes), *operands)
+    return results, [0] * len(results)
+
+
+_kernel_p.def_impl(_as_usual)
+mlir.register_lowering(_kernel_p, mlir.lower_fun(_as_usual))
+mlir.register_lowering(_kernel_p, mlir.lower_fun(_as_kernel), platform="cpu")
+batching.primitive_batchers[_kernel_p] = _batch
+ad.primitive_jvps[_kernel_p] = lambda *pairs, jaxpr, in_kernel: opened_jvp(*pairs, jaxpr=jaxpr)
