@@ -44,8 +44,7 @@ def python_loop():
 
         def stateful(live=live, measurements=measurements):
             for y in measurements:
-                live.act(y)
-                live.update()
+                live.step(y)
 
         yield row(f"{name}, act and update", functional, len(measurements))
         yield row(f"{name}, Live", stateful, len(measurements))

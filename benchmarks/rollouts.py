@@ -1,13 +1,26 @@
 """Whole runs, beside the textbook baseline."""
 
+import os
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
 import numpy as np
 from textbook import WORKLOADS, Workload
-from workloads import baseline_of, controller_of, in_fresh_process, row, seconds, seeds_of, task_of
+from workloads import (
+    PEAK_MEMORY,
+    baseline_of,
+    controller_of,
+    in_fresh_process,
+    row,
+    seconds,
+    seeds_of,
+    task_of,
+)
 
 import jaxctrl as jc
 
@@ -186,6 +199,29 @@ print(time.perf_counter() - started)"""
             yield dict(case=f"first {name}, medium, radius {radius}", value=first, unit="s")
 
 
+def first_plot():
+    """Whole processes, from starting Python."""
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    example = readme.split("```python")[1].split("```")[0]
+    scripts = {"import jax": "import jax", "import jaxctrl": "import jaxctrl", "README": example}
+    with tempfile.TemporaryDirectory() as folder:
+        cached = dict(
+            JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+        )
+
+        def run(script, **settings):
+            command, env = [sys.executable, "-c", script], os.environ | settings
+            return lambda: (
+                subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+                and None
+            )
+
+        uncached = dict(JAX_ENABLE_COMPILATION_CACHE="false")
+        for case, script in scripts.items():
+            yield dict(case=case, value=seconds(run(script, **uncached))[0], unit="s")
+        yield dict(case="README, cached", value=seconds(run(example, **cached))[0], unit="s")
+
+
 def memory():
     if sys.platform != "linux":
         return
@@ -199,12 +235,10 @@ task = task_of(size := WORKLOADS["small"])
 jc.compare(task, {"": controller_of(task, size)}, steps=10**6, seeds=1000)"""
     scripts = {f"gradient, medium, 1e5 steps, {jit}": gradient.format(jit=jit) for jit in JITS}
     scripts["compare with regret, small, 1000 seeds of 1e6 steps"] = study
-    # Not `ru_maxrss`, which starts at the parent process's peak.
-    peak = """
-kilobytes = Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]
-print(int(kilobytes) * 1024 / 1e9)"""
     for case, script in scripts.items():
-        yield dict(case=case, value=in_fresh_process(script + peak), unit="GB, whole process")
+        yield dict(
+            case=case, value=in_fresh_process(script + PEAK_MEMORY), unit="GB, whole process"
+        )
 
 
 def floors():
@@ -238,6 +272,7 @@ SECTIONS = (
     own_jit,
     scaling,
     startup,
+    first_plot,
     memory,
     floors,
 )

@@ -2,7 +2,8 @@
 
 It runs on whatever device JAX finds.
 
-python benchmarks/run.py # everything python benchmarks/run.py batch single # some sections
+    python benchmarks/run.py                # everything
+    python benchmarks/run.py batch single   # some sections
 """
 
 import argparse
@@ -12,11 +13,15 @@ import time
 from pathlib import Path
 
 import features
+import held
 import jax
 import pandas as pd
 import rollouts
 
-SECTIONS = {function.__name__: function for function in (*rollouts.SECTIONS, *features.SECTIONS)}
+SECTIONS = {
+    function.__name__: function
+    for function in (*rollouts.SECTIONS, *held.SECTIONS, *features.SECTIONS)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(

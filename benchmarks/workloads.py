@@ -11,6 +11,11 @@ from textbook import NOISE, PERIOD, Workload, experiment, random_plant
 
 import jaxctrl as jc
 
+# Not `ru_maxrss`, which starts at the parent process's peak.
+PEAK_MEMORY = """
+kilobytes = Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]
+print(int(kilobytes) * 1024 / 1e9)"""
+
 
 def task_of(size: Workload, seed: int = 0) -> jc.Task:
     process = jc.Sinusoid(PERIOD, phase=np.arange(size.dx)) + jc.Gaussian(NOISE)

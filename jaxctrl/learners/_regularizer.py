@@ -5,6 +5,7 @@ stays near 1 whatever the signals' units. docs/settings.md states the rule.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -26,6 +27,8 @@ REFINING_PERIOD = 8  # The same for the second drop.
 SETTLED = 1 / 16  # Its size after the first drop, as a share of the peak energy.
 LEAST_SHARE = 1e-6  # Keeps a channel that carries only round-off from being amplified.
 JUMP = 16.0  # The rise in energy that restarts it.
+_SETTLING_ROUNDS = 16, 64  # For a held filter, the rounds that the first drop is spread over.
+_REFINING_ROUNDS = 128, 1024  # The same for the second.
 LONGEST_FADE = 0.99  # Under stronger forgetting than this, the peaks still fade no faster.
 
 Groups = Float[Array, " groups"]  # One number for each pair of an input and a feature channel.
@@ -176,17 +179,21 @@ class Regularizer(eqx.Module):
         return jnp.ones_like(ahead) if self.forgetting is None else self.forgetting**ahead
 
     def at_age(self, age: Int[Array, ""], peak: Groups, refined: float) -> tuple[Groups, Groups]:
-        """The regulariser for a metric that is formed anew, and the ceiling that goes with it."""
+        """The regulariser for a metric that is formed anew, and the ceiling that goes with it.
+
+        It falls to the same levels, but smoothly, since a drop would make a held filter jump.
+        """
         if self.value is not None:
             return jnp.full_like(peak, self.value), jnp.full_like(peak, jnp.inf)
         total = self.total(peak)
-        energies = self._shares(peak, total) * total
-        level = jnp.asarray(SETTLED, peak.dtype)
+        shares = self._shares(peak, total)
+        settled = _progress(age, _SETTLING_ROUNDS, peak.dtype)
+        diagonal = (self.caution * self._units(peak)) ** (1 - settled) * (
+            SETTLED * shares
+        ) ** settled
         if self.forgetting is None:
-            level = jnp.where(age > REFINING_PERIOD * PERIOD, refined, level)
-        warming = age <= SETTLING_PERIOD * PERIOD
-        ridge = jnp.where(warming, self.caution * self._units(peak) * total, level * energies)
-        return ridge, jnp.where(warming, jnp.inf, JUMP * energies)
+            diagonal *= (refined / SETTLED) ** _progress(age, _REFINING_ROUNDS, peak.dtype)
+        return total * diagonal, jnp.where(settled < 1, jnp.inf, JUMP * shares * total)
 
     def total(self, peak: Groups) -> Scalar:
         return _audible(jnp.sum(peak / self._units(peak)))
@@ -217,6 +224,13 @@ class Regularizer(eqx.Module):
 def refined_level(domain: Domain) -> float:
     """A bound does the regulariser's job, and projecting is quicker in a rounder metric."""
     return SETTLED / (16 if domain.bounded else 1024)
+
+
+def _progress(age: Int[Array, ""], rounds: tuple[int, int], dtype: DTypeLike) -> Scalar:
+    """From 0 to 1 between these rounds, evenly in the logarithm."""
+    first, last = rounds
+    share = jnp.log(jnp.maximum(age, first).astype(dtype) / first) / math.log(last / first)
+    return jnp.where(age < last, share, 1)
 
 
 def _is_turning(ridge: Ridge) -> Flag:

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._backend import in_one_kernel, sum_over_rows
+
 
 def from_last_lag(
     bottom: Float[Array, "k d"], final: Float[Array, "p d"], forgetting: Array | float = 1.0
@@ -17,9 +19,10 @@ def from_last_lag(
     if k == d:
         return bottom
 
-    def above(below: Array, of_final: Array) -> tuple[Array, Array]:
-        rows = forgetting * jnp.pad(below[:, k:], ((0, 0), (0, k))) + of_final
-        return rows, below
+    def above(below: Array, columns: Float[Array, "p k"]) -> tuple[Array, Array]:
+        shifted = jnp.pad(below[:, k:], ((0, 0), (0, k)))
+        return forgetting * shifted + sum_over_rows(columns, final), below
 
-    of_final = jnp.roll(final.T @ final, k, 0).reshape(-1, k, d)
-    return lax.scan(above, bottom, of_final, reverse=True)[1].reshape(d, d)
+    of_lag_before = jnp.roll(final, k, 1).reshape(len(final), -1, k).swapaxes(0, 1)
+    _, rows = in_one_kernel(lambda: lax.scan(above, bottom, of_lag_before, reverse=True))
+    return rows.reshape(d, d)
