@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import jax
+import platformdirs
 from matplotlib.figure import Figure
 
 from .core._status import RunError
@@ -25,6 +27,14 @@ EXPERIMENTS: dict[str, Callable[..., Report]] = {
     "worst-case": _demos.worst_case,
     "duct": _demos.duct,
 }
+
+
+def command() -> int:
+    """`main` as a process of its own, which keeps compiled programs for the next."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxctrl"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

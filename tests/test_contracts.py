@@ -96,7 +96,7 @@ DOMAINS = {
 def test_every_public_implementation_is_listed_here():
     listed = {*COSTS, *SOURCES, *PLANTS, *LEARNERS, *DOMAINS, "LinearController", "FilteredXLMS"}
     bases = jc.Controller, jc.Cost, jc.Source, jc.Plant, jc.Learner, jc.Domain
-    classes = [kind for kind in map(vars(jc).get, jc.__all__) if inspect.isclass(kind)]
+    classes = [kind for kind in (getattr(jc, name) for name in jc.__all__) if inspect.isclass(kind)]
     found = {kind.__name__ for kind in classes if issubclass(kind, bases) and kind not in bases}
     assert found == listed & set(jc.__all__) | {"DRC"}
 

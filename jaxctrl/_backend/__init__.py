@@ -39,7 +39,7 @@ from ._primitives import WithDerivative, float64_now, in_float64, jvp_of_arrays
 from ._programs import depends_on_key, equations, must_take_turns
 from ._prompt import after_prompt_calls, compiled_for, for_prompt_calls
 from ._stepping import changes, packed_once, quick_method, with_changes
-from ._threads import with_callers_settings
+from ._threads import compile_together, with_callers_settings
 from ._trees import (
     Packed,
     at_once_if_known,
@@ -67,6 +67,7 @@ __all__ = [
     "cast",
     "changes",
     "cholesky",
+    "compile_together",
     "compiled",
     "compiled_for",
     "depends_on_key",

@@ -1,10 +1,12 @@
 """JAX's settings are per thread, so a worker takes on those of the thread that gave it work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
+import joblib
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -35,3 +37,11 @@ def with_callers_settings(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
 
     return call
+
+
+def compile_together(lowerings: Sequence[Callable[[], Any]]) -> None:
+    """Lower programs in turn, and compile each on another thread while the next is traced."""
+    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
+        compiling = [pool.submit(with_callers_settings(lower().compile)) for lower in lowerings]
+    for program in compiling:
+        program.result()

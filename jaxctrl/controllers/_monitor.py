@@ -154,10 +154,7 @@ class Monitor(NamedTuple):
         if count > 1:
             return switch(turning, noted._turned(slowness), noted), calm
 
-        def decided() -> Monitor:
-            after = noted._decided(self, jax.tree.map(jnp.squeeze, sizes), slowness)
-            return switch(turning & self._plays & after._plays, after._turned(slowness), after)
-
+        decided = lambda: _after_event(noted, self, sizes, slowness, turning)
         return rarely(turning | ~calm, decided, noted), jnp.bool_(True)
 
     def _is_calm(self, sizes: Sizes, slowness: Scalar) -> Flag:
@@ -423,6 +420,15 @@ class Monitor(NamedTuple):
 
     def _next_window(self) -> "Monitor":
         return self._replace(last=self.window, window=Window.empty(self.level.dtype))
+
+
+@jax.jit  # So that it is traced once, however many programs hold it.
+def _after_event(
+    noted: Monitor, before: Monitor, step: Sizes, slowness: Scalar, turning: Flag
+) -> Monitor:
+    """For one step that may not have been calm, or that ends a window."""
+    after = noted._decided(before, jax.tree.map(jnp.squeeze, step), slowness)
+    return switch(turning & before._plays & after._plays, after._turned(slowness), after)
 
 
 def slowness_of(lag: Scalar) -> Scalar:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+from .._backend import compile_together
 from ..core._arrays import Values, as_count, as_host
 from ..core._controller import Controller, as_controller
 from ..core._status import Fault, GuardStatus
@@ -93,9 +94,14 @@ def compare(
         steps * len(seed_values) * (len(controllers) + len(shared)), "step", progress
     ) as tick:
         study = Study(task, steps, interval, seed_values, batch_size, tick)
-        outcomes = [study.run(rival, request.save, each) for rival in request.controllers.values()]
+        rivals = [
+            study.prepare(rival, request.save, each) for rival in request.controllers.values()
+        ]
+        hindsight = [study.prepare(None, ("cost",), [filters]) for filters in shared]
+        compile_together([program for job in (*rivals, *hindsight) for program in job.programs])
+        outcomes = [study.run(job) for job in rivals]
         if shared:
-            best = [study.run(None, ("cost",), [filters]).best[0] for filters in shared]
+            best = [study.run(job).best[0] for job in hindsight]
             outcomes = [outcome._replace(best=best) for outcome in outcomes]
 
     runs = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy.special
+import scipy
 import xarray as xr
 
 from ..core._arrays import Values, as_numpy, as_positive, expect

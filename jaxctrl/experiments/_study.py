@@ -2,9 +2,10 @@
 segments.
 """
 
+import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree, UInt32
 
-from .._backend import BLOCK, Packed, across_lanes, compiled, in_float64, pack
+from .._backend import BLOCK, Packed, across_lanes, cast, compiled, float64_now, in_float64, pack
 from ..controllers._drc import DRC, PlainDRC
 from ..core._arrays import Values
 from ..core._controller import Controller
@@ -44,7 +45,7 @@ Recording = tuple[Float[ArrayLike, "*lanes steps dx"], Float[ArrayLike, "*lanes 
 class _Own(NamedTuple):
     """What differs by lane, besides the seed."""
 
-    params: Float[Array, "lanes *shape"] | None = None
+    params: Float[ArrayLike, "lanes *shape"] | None = None
     recording: Recording | None = None
 
 
@@ -54,6 +55,16 @@ class Outcome(NamedTuple):
     rival: Arrays
     best: list[Arrays]
     seconds: float
+
+
+class Job(NamedTuple):
+    rival: Controller[Any] | None
+    save: tuple[str, ...]
+    plan: Plan | None  # The rival's.
+    objectives: list[FilterCost]
+    routes: list[Route]  # For playing their best filters.
+    batch_size: int
+    programs: list[Callable[[], object]]  # Each lowers one that the job will call.
 
 
 class Study:
@@ -68,15 +79,14 @@ class Study:
         self.tick = tick
         self.length = equal_parts(steps, SEGMENT)
 
-    def run(
+    def prepare(
         self, rival: Controller[Any] | None, save: tuple[str, ...], classes: Sequence[PlainDRC]
-    ) -> Outcome:
-        """A rival, if any, and the best filters of some classes.
+    ) -> Job:
+        """To run a rival, if any, and the best filters of some classes.
 
         Given both, those meet what the rival met.
         """
         task = self.task
-        count = len(self.seeds)
         recorded = rival is not None and len(classes) > 0
         players = [*classes] if rival is None else [rival, *classes]
         lane_bytes, hot_bytes = np.max(
@@ -85,13 +95,40 @@ class Study:
         lane_bytes += (
             recorded * 6 * self.steps * (task.plant.dx + task.plant.dy) * task.plant.dtype.itemsize
         )
-        size = batch_size_for(count, lane_bytes, hot_bytes, self.batch_size)
+        size = batch_size_for(len(self.seeds), lane_bytes, hot_bytes, self.batch_size)
         plan = None if rival is None else self._plan(route_of(task, rival), save, recorded)
         unlimited = Task(task.plant, task.cost) if recorded else without_limits(task)
         objectives = [
             FilterCost(unlimited, filters, jax.random.key(0), self.steps) for filters in classes
         ]
         routes = [route_of(unlimited, filters) for filters in classes]
+
+        seeds = np.resize(self.seeds, size)
+        programs = []
+        if rival is not None and plan is not None:
+            programs.append(self._program(task, rival, seeds, _Own(), plan))
+        else:
+            for objective, route in zip(objectives, routes, strict=True):
+                own = _Own(np.zeros((size, *objective.shape), task.plant.dtype))
+                playing = self._plan(route, ("cost",), False)
+                programs.append(functools.partial(_lowered_in_float64, objective, seeds))
+                programs.append(
+                    self._program(objective.task, objective.filters, seeds, own, playing)
+                )
+        return Job(rival, save, plan, objectives, routes, size, programs)
+
+    def _program(
+        self, task: Task, controller: Controller[Any], seeds: Seeds, own: _Own, plan: Plan
+    ) -> Callable[[], object]:
+        arguments = task, controller, _begin(task, controller, seeds, own), own
+        return functools.partial(_segment.lower, *arguments, np.int32(self.steps), plan)  # pyright: ignore[reportFunctionMemberAccess]
+
+    def run(self, job: Job) -> Outcome:
+        """Compile its programs first, so that the seconds are those of running."""
+        rival, save, plan, objectives, routes, size, _ = job
+        task = self.task
+        count = len(self.seeds)
+        recorded = rival is not None and len(objectives) > 0
         results: dict[str, np.ndarray] = {}
 
         def work(lanes: np.ndarray, tick: Tick) -> Arrays:
@@ -115,14 +152,11 @@ class Study:
                     lanes
                 ] = values
 
-        if rival is not None:  # Compile first, so that the seconds are those of running.
-            state = _begin(task, rival, np.resize(self.seeds, size), _Own())
-            _segment.lower(task, rival, state, _Own(), np.int32(self.steps), plan).compile()  # pyright: ignore
         started = time.perf_counter()
         run_batches(work, np.arange(count), size, self.tick, keep)
         best = [
             {name: results.pop(f"{index}/{name}") for name in ("cost", "gap")}
-            for index in range(len(classes))
+            for index in range(len(objectives))
         ]
         return Outcome(results, best, time.perf_counter() - started)
 
@@ -281,6 +315,11 @@ def _best_filters(
         )
 
     return across_lanes(solve)((seeds, recordings))
+
+
+def _lowered_in_float64(objective: FilterCost, seeds: Seeds) -> object:
+    with float64_now():
+        return _best_filters.lower(cast(objective, np.float64), seeds, None)  # pyright: ignore[reportFunctionMemberAccess]
 
 
 def _footprint(task: Task, controller: Controller[Any], length: int) -> tuple[float, float]:
