@@ -218,7 +218,7 @@ def _newton_step(
     gram = from_last_lag(bottom, jnp.sqrt(last.spread) * last.rows, forgetting)
     squares = jnp.sum(last.rows**2, 0).reshape(len(params), -1).sum(0)
     peak = jnp.maximum(state.peak, squares)
-    ridge, ceiling = regularizer.at_age(state.age, peak, refined_level(domain))
+    ridge, ceiling = regularizer.at_age(state.age, peak, len(z), refined_level(domain))
     metric = gram + jnp.diag(per_parameter(ridge) + fit.damping * jnp.diagonal(gram))
 
     move, solved = solve_definite(metric, sums.gradient)

@@ -20,6 +20,7 @@ from ..core._arrays import divide
 from ..core._linalg import Scalar, Vector, identity_like
 from ..domains._domain import Domain
 from ..domains._metrics import Factor, add_diagonal
+from ._cadence import LARGE
 
 PERIOD = 32  # The regulariser changes only when this many rounds have passed, or on a restart.
 SETTLING_PERIOD = 2  # Periods after a (re)start at which it first drops.
@@ -29,6 +30,7 @@ LEAST_SHARE = 1e-6  # Keeps a channel that carries only round-off from being amp
 JUMP = 16.0  # The rise in energy that restarts it.
 _SETTLING_ROUNDS = 16, 64  # For a held filter, the rounds that the first drop is spread over.
 _REFINING_ROUNDS = 128, 1024  # The same for the second.
+_PARAMETERS_PER_STRETCH = 32  # Each this many more than LARGE add those lengths once more.
 LONGEST_FADE = 0.99  # Under stronger forgetting than this, the peaks still fade no faster.
 
 Groups = Float[Array, " groups"]  # One number for each pair of an input and a feature channel.
@@ -178,21 +180,25 @@ class Regularizer(eqx.Module):
         ahead = jnp.arange(1, count + 1, dtype=self.caution.dtype)
         return jnp.ones_like(ahead) if self.forgetting is None else self.forgetting**ahead
 
-    def at_age(self, age: Int[Array, ""], peak: Groups, refined: float) -> tuple[Groups, Groups]:
+    def at_age(
+        self, age: Int[Array, ""], peak: Groups, size: int, refined: float
+    ) -> tuple[Groups, Groups]:
         """The regulariser for a metric that is formed anew, and the ceiling that goes with it.
 
-        It falls to the same levels, but smoothly, since a drop would make a held filter jump.
+        It falls to the same levels, but smoothly, since a drop would make a held filter jump. For
+        many parameters it falls later, since a fit to about as many rounds is wild.
         """
         if self.value is not None:
             return jnp.full_like(peak, self.value), jnp.full_like(peak, jnp.inf)
         total = self.total(peak)
         shares = self._shares(peak, total)
-        settled = _progress(age, _SETTLING_ROUNDS, peak.dtype)
+        rounds = age.astype(peak.dtype) / max(1, 1 + (size - LARGE) / _PARAMETERS_PER_STRETCH)
+        settled = _progress(rounds, *_SETTLING_ROUNDS)
         diagonal = (self.caution * self._units(peak)) ** (1 - settled) * (
             SETTLED * shares
         ) ** settled
         if self.forgetting is None:
-            diagonal *= (refined / SETTLED) ** _progress(age, _REFINING_ROUNDS, peak.dtype)
+            diagonal *= (refined / SETTLED) ** _progress(rounds, *_REFINING_ROUNDS)
         return total * diagonal, jnp.where(settled < 1, jnp.inf, JUMP * shares * total)
 
     def total(self, peak: Groups) -> Scalar:
@@ -226,11 +232,10 @@ def refined_level(domain: Domain) -> float:
     return SETTLED / (16 if domain.bounded else 1024)
 
 
-def _progress(age: Int[Array, ""], rounds: tuple[int, int], dtype: DTypeLike) -> Scalar:
+def _progress(rounds: Scalar, first: int, last: int) -> Scalar:
     """From 0 to 1 between these rounds, evenly in the logarithm."""
-    first, last = rounds
-    share = jnp.log(jnp.maximum(age, first).astype(dtype) / first) / math.log(last / first)
-    return jnp.where(age < last, share, 1)
+    share = jnp.log(jnp.maximum(rounds, first) / first) / math.log(last / first)
+    return jnp.where(rounds < last, share, 1)
 
 
 def _is_turning(ridge: Ridge) -> Flag:

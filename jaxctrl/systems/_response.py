@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._backend import lifting_steps, product, rarely, transposed
+from .._backend import in_one_kernel, lifting_steps, product, rarely, transposed
 from ..core._arrays import divide
 from ..core._linalg import identity_like, solve_lyapunov, spectral_radius, squares_badly
 from ..core._stages import Weight, weigh
@@ -113,9 +113,9 @@ class StateSpace(Response):
         return product(state, self.A.T) + product(inputs, self.B.T)
 
     def markov(self, horizon: int) -> Float[Array, "taps q m"]:
-        later = lax.scan(
-            lambda reached, _: (self.A @ reached, self.C @ reached), self.B, length=horizon
-        )[1]
+        step = lambda reached, _: (self.A @ reached, self.C @ reached)
+        of_input = lambda first: in_one_kernel(lambda: lax.scan(step, first, length=horizon)[1])
+        later = jax.vmap(of_input, 1, 2)(self.B)
         return jnp.concatenate([self.D[None], later])
 
     def moments(self, root: Weight) -> Float[Array, "2 m"]:
@@ -150,7 +150,34 @@ class Markov(Response):
         return jnp.zeros((*leading, (len(self.taps) - 1) * self.taps.shape[2]), self.taps.dtype)
 
     def output(self, state: Array) -> Float[Array, "*leading q"]:
-        return product(state, self.taps[1:].mT.reshape(-1, self.taps.shape[1]))
+        each = self._echoes(self._by_input(state))
+        return jnp.stack([each[..., j, :, j] for j in range(self.taps.shape[2])]).sum(0)
+
+    def run_each(
+        self, states: Float[Array, "m c n"], signals: Float[Array, "steps c"]
+    ) -> tuple[Float[Array, "m c n"], Float[Array, "steps q m c"]]:
+        """Every input has had the same past, so the first one's serves for all."""
+        alone = jnp.eye(len(states), dtype=signals.dtype)
+
+        def step(states: Array, signal: Float[Array, " c"]) -> tuple[Array, Array]:
+            echoes = self._echoes(self._by_input(states[0])[:, 0])
+            outputs = echoes + signal[:, None, None] * self.direct[None]
+            pushed = self.push(states, signal[None, :, None] * alone[:, None])
+            return pushed, jnp.moveaxis(outputs, 0, -1)
+
+        if len(signals) > 1:
+            return lax.scan(step, states, signals)
+        states, outputs = step(states, signals[0])
+        return states, outputs[None]
+
+    def _by_input(self, state: Array) -> Float[Array, "*leading m lags"]:
+        lags, _, m = self.taps.shape
+        return state.reshape(*state.shape[:-1], lags - 1, m).mT
+
+    def _echoes(self, past: Float[Array, "*leading lags"]) -> Float[Array, "*leading q m"]:
+        """What each input would give after this past."""
+        lags, q, m = self.taps.shape
+        return product(past, self.taps[1:].reshape(lags - 1, q * m)).reshape(*past.shape[:-1], q, m)
 
     def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
         return jnp.concatenate([inputs, state], -1)[..., : state.shape[-1]]
