@@ -9,9 +9,10 @@ from ._devices import (
     sharing_devices,
     workers,
 )
-from ._kernels import Kernel, in_one_kernel
+from ._kernels import in_one_kernel
 from ._lanes import (
     any_lane,
+    branch,
     if_any_lane,
     in_few_lanes,
     is_skipping,
@@ -20,6 +21,7 @@ from ._lanes import (
     per_lane,
     rarely,
     rematerialised,
+    scan_in_one_kernel,
     skipping_rare_work,
     when_batched,
 )
@@ -55,7 +57,6 @@ from ._tuning import BLOCK, fold_rounds, lifting_steps, prefers_rows
 
 __all__ = [
     "BLOCK",
-    "Kernel",
     "Packed",
     "Packing",
     "Square",
@@ -64,6 +65,7 @@ __all__ = [
     "after_prompt_calls",
     "any_lane",
     "at_once_if_known",
+    "branch",
     "cast",
     "changes",
     "cholesky",
@@ -104,6 +106,7 @@ __all__ = [
     "quick_method",
     "rarely",
     "rematerialised",
+    "scan_in_one_kernel",
     "select",
     "sharing_devices",
     "skipping_rare_work",

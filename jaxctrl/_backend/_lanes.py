@@ -1,6 +1,7 @@
 """Control flow that stays cheap under `vmap`, whose batch elements are called lanes here."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -60,20 +61,59 @@ def if_any_lane(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) ->
 
 def _if_light(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """Keep a rare branch that fits a kernel, once its own rare branches are left out."""
-    _, left_out = _SKIPPING.get()  # pyright: ignore[reportGeneralTypeIssues]
+    kernel = Kernel(functools.partial(_lightened, work))
+    if kernel.fits:
+        return _branch_within(any_lane(needed), rematerialised(kernel.inline), kernel, otherwise)
+    _left_out().append(needed)
+    return otherwise
 
-    def lightened() -> tuple[T, list[Array]]:
-        with skipping_rare_work() as needed_within:
-            return work(), needed_within
 
-    kernel = Kernel(lightened)
-    if not kernel.fits:
-        left_out.append(needed)
-        return otherwise
-    none_needed = lambda: (otherwise, [jnp.bool_(False)] * len(kernel.shapes[1]))
-    result, needed_within = lax.cond(any_lane(needed), rematerialised(kernel.inline), none_needed)
-    left_out.extend(needed_within)
+def branch(flag: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+    """`lax.cond`, through which rare work can be left out."""
+    if not is_skipping():
+        return lax.cond(flag, work, lambda: otherwise)
+    kernel = Kernel(functools.partial(_lightened, work))
+    return _branch_within(flag, kernel.inline, kernel, otherwise)
+
+
+def _branch_within(flag: Array, work: Callable[[], PyTree], kernel: Kernel[Any], otherwise: T) -> T:
+    none_needed = [jnp.bool_(False)] * len(kernel.shapes[1])
+    result, needed = lax.cond(flag, work, lambda: (otherwise, none_needed))
+    _left_out().extend(needed)
     return result
+
+
+def _lightened(work: Callable[..., T], *args: PyTree) -> tuple[T, list[Array]]:
+    with skipping_rare_work() as needed:
+        return work(*args), needed
+
+
+def _left_out() -> list[Array]:
+    skipping = _SKIPPING.get()
+    assert skipping is not None
+    return skipping[1]
+
+
+def scan_in_one_kernel(
+    step: Callable[[T, Any], tuple[T, PyTree]], start: T, inputs: PyTree
+) -> tuple[T, PyTree]:
+    """`lax.scan`, tried as one kernel without the rare work that fits none.
+
+    If that was needed after all, the scan is taken again as usual.
+    """
+
+    def light_step(carry: T, each: PyTree) -> tuple[T, PyTree]:
+        (carry, outputs), needed = _lightened(step, carry, each)
+        return carry, (outputs, [jnp.array(needed).any()] if needed else [])
+
+    as_usual = lambda: lax.scan(step, start, inputs)
+    if not on_cpu():
+        return as_usual()
+    kernel = Kernel(lambda: lax.scan(light_step, start, inputs))
+    if not kernel.fits:
+        return as_usual()
+    end, (outputs, needed) = kernel()
+    return if_any_lane(needed[0].any(), as_usual, (end, outputs)) if needed else (end, outputs)
 
 
 @contextlib.contextmanager

@@ -28,12 +28,16 @@ def transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
 
 def product(left: Float[Array, "*leading k"], right: Float[Array, "k n"]) -> Array:
     """left @ right. A step that is to be one kernel cannot hold a product of two matrices."""
-    if left.ndim == 1 or not is_skipping():
+    if not is_skipping():
         return left @ right
-    if left.size == len(right):
-        return (left.ravel() @ right).reshape(*left.shape[:-1], -1)
     rows = left.reshape(math.prod(left.shape[:-1]), len(right))
-    return lax.map(lambda row: row @ right, rows).reshape(*left.shape[:-1], right.shape[1])
+    if right.shape[1] < 8 <= len(right):  # Only long sums fill the vector registers.
+        columns = transposed(right)
+        times_right = lambda row: columns @ lax.optimization_barrier(row)
+    else:
+        times_right = lambda row: lax.optimization_barrier(row) @ right
+    results = times_right(rows[0]) if len(rows) == 1 else lax.map(times_right, rows)
+    return results.reshape(*left.shape[:-1], right.shape[1])
 
 
 def sum_over_rows(left: Float[Array, "rows k"], right: Float[Array, "rows n"]) -> Array:

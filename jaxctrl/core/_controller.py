@@ -242,7 +242,8 @@ def compiled_act(act: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: Controller[State], state: State, y: Values) -> tuple[Array, State]:
-        u, changed = program(packed_once(self), state, as_sample(y, "the measurement y"))
+        arguments = packed_once(self), state, as_sample(y, "the measurement y")
+        u, changed = checked(*arguments) if is_skipping() else program(*arguments)
         return u, with_changes(state, changed)
 
     return quick_method(call)  # pyright: ignore[reportReturnType]

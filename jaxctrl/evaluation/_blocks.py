@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._backend import BLOCK, in_few_lanes, in_one_kernel, stack_of_one
+from .._backend import BLOCK, in_few_lanes, scan_in_one_kernel, stack_of_one
 from ..controllers._drc import DRC, Filters, Learned, Played, Rounds
 from ..core._controller import Controller
 from ..core._cost import Schedule
@@ -172,7 +171,7 @@ def _one_by_one(
         return playing.state, (playing.extra[0], playing.v[0], guard)
 
     inputs = rounds._replace(history=None), costs, filters
-    state, outputs = in_one_kernel(lambda: lax.scan(step, state, inputs))
+    state, outputs = scan_in_one_kernel(step, state, inputs)
     return _Playing(state, *outputs)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool
 
-from .._backend import BLOCK, Kernel, entry, if_any_lane, in_one_kernel, skipping_rare_work
+from .._backend import BLOCK, branch, entry, scan_in_one_kernel
 from ..controllers._drc import DRC, Lessons, with_responses
 from ..core._controller import Controller
 from ..core._cost import Schedule
@@ -44,28 +44,13 @@ class Stepper:
         return lax.scan(step_if_active, loop, steps)
 
     def quickly(self, loop: Loop, steps: Steps) -> tuple[Loop, Outcome]:
-        """As one kernel, less the rare work that fits none. If that was needed, again plainly."""
-        left_out: list[Array] = []
+        """The same as one kernel, which takes longer to compile."""
 
-        def taken(loop: Loop, inputs: Steps) -> tuple[Loop, PyTree]:
-            with skipping_rare_work() as needed:
-                after, outcome = self._taken(loop, inputs)
-            left_out.extend(needed)
-            return after, (outcome, jnp.array([False, *needed]).any())
+        def step_if_active(loop: Loop, inputs: Steps) -> tuple[Loop, Outcome]:
+            taken = functools.partial(self._taken, loop, inputs)
+            return branch(inputs.active, taken, self._passed(loop, inputs))
 
-        def passed(loop: Loop, inputs: Steps) -> tuple[Loop, PyTree]:
-            after, outcome = self._passed(loop, inputs)
-            return after, (outcome, jnp.bool_(False))
-
-        step_if_active = lambda loop, inputs: lax.cond(inputs.active, taken, passed, loop, inputs)
-        kernel = Kernel(lambda: lax.scan(step_if_active, loop, steps))
-        if not kernel.fits:
-            return self.plainly(loop, steps)
-        after, (outcome, missed) = kernel()
-        if not left_out:
-            return after, outcome
-        again = functools.partial(self.plainly, loop, steps)
-        return if_any_lane(missed.any(), again, (after, outcome))
+        return scan_in_one_kernel(step_if_active, loop, steps)
 
     def learning_afterwards(
         self, student: DRC[Any], loop: Loop, steps: Steps
@@ -84,7 +69,7 @@ class Stepper:
         assert isinstance(drc, DRC)
         before = loop.controller.core
         idle = loop._replace(controller=loop.controller.with_core(before.without_learner()))
-        after, (outcome, lessons) = in_one_kernel(lambda: lax.scan(play, idle, steps))
+        after, (outcome, lessons) = scan_in_one_kernel(play, idle, steps)
 
         learned = student.core.study(before, lessons, self.cost.over(steps.times))
         core = after.controller.core.with_learner_of(learned.state)

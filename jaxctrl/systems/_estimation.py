@@ -144,13 +144,20 @@ def _without_tones(
 
     def prominence(signal: Array) -> Array:
         power = abs(spectrum(lax.stop_gradient(signal))) ** 2
-        return divide(power, jnp.median(_neighbours(power, 16), 1)).max(1)
+        return divide(power, _median(_neighbours(power, 16))).max(1)
 
     tones = prominence(y) > 8 * jnp.maximum(_neighbours(prominence(probe), 1).max(1), 1)
     # A constant offset fills the first two bins.
     kept = ~_neighbours(tones, 3).any(1) & (jnp.arange(len(tones)) > 1)
     bins = jnp.where(kept[:, None], spectrum(rows), 0)
     return jnp.concatenate([bins.real, bins.imag])
+
+
+def _median(windows: Float[Array, "n width c"]) -> Float[Array, "n c"]:
+    """Of an odd number of values. For so few, counting is quicker than sorting."""
+    values = jnp.moveaxis(windows, 1, 0)
+    no_larger = sum((value[None] <= values).astype(jnp.int32) for value in values)
+    return jnp.where(no_larger > len(values) // 2, values, jnp.inf).min(0)
 
 
 def _neighbours(values: Shaped[Array, "n ..."], radius: int) -> Shaped[Array, "n width ..."]:

@@ -150,7 +150,8 @@ class Markov(Response):
         return jnp.zeros((*leading, (len(self.taps) - 1) * self.taps.shape[2]), self.taps.dtype)
 
     def output(self, state: Array) -> Float[Array, "*leading q"]:
-        each = self._echoes(self._by_input(state))
+        past = self._by_input(state)
+        each = self._filtered(jnp.zeros((*past.shape[:-1], 1), state.dtype), past)
         return jnp.stack([each[..., j, :, j] for j in range(self.taps.shape[2])]).sum(0)
 
     def run_each(
@@ -160,8 +161,7 @@ class Markov(Response):
         alone = jnp.eye(len(states), dtype=signals.dtype)
 
         def step(states: Array, signal: Float[Array, " c"]) -> tuple[Array, Array]:
-            echoes = self._echoes(self._by_input(states[0])[:, 0])
-            outputs = echoes + signal[:, None, None] * self.direct[None]
+            outputs = self._filtered(signal[:, None], self._by_input(states[0])[:, 0])
             pushed = self.push(states, signal[None, :, None] * alone[:, None])
             return pushed, jnp.moveaxis(outputs, 0, -1)
 
@@ -174,10 +174,12 @@ class Markov(Response):
         lags, _, m = self.taps.shape
         return state.reshape(*state.shape[:-1], lags - 1, m).mT
 
-    def _echoes(self, past: Float[Array, "*leading lags"]) -> Float[Array, "*leading q m"]:
-        """What each input would give after this past."""
-        lags, q, m = self.taps.shape
-        return product(past, self.taps[1:].reshape(lags - 1, q * m)).reshape(*past.shape[:-1], q, m)
+    def _filtered(
+        self, now: Float[Array, "*leading 1"], past: Float[Array, "*leading lags"]
+    ) -> Float[Array, "*leading q m"]:
+        """What each input would give if it were this signal."""
+        filtered = product(jnp.concatenate([now, past], -1), self.taps.reshape(len(self.taps), -1))
+        return filtered.reshape(*past.shape[:-1], *self.taps.shape[1:])
 
     def push(self, state: Array, inputs: Float[Array, "*leading m"]) -> Array:
         return jnp.concatenate([inputs, state], -1)[..., : state.shape[-1]]
