@@ -5,6 +5,7 @@ import warnings
 import cvxpy as cp
 import numpy as np
 import scipy.linalg as la
+import scipy.optimize
 
 
 def random_plant(rng, dx, du, dy, radius=0.8):
@@ -179,3 +180,8 @@ def parameter_free(norm, gradients, eps=1.0, lipschitz=0.0, radius=None):
             w = p if radius is None else project_on_ball(p, A, radius)
         path.append(w)
     return np.array(path)
+
+
+def nearest_in_a_box(point, metric, lower, upper):
+    root = np.linalg.cholesky(metric).T
+    return scipy.optimize.lsq_linear(root, root @ point, (lower, upper), method="bvls", tol=1e-14).x

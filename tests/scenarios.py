@@ -19,6 +19,7 @@ PLANTS = {
     "observed, moving": lambda: jc.LinearSystem([[0.95, 0.3], [-0.3, 0.9]], [0.3, 1.0], x0=[1.0, -2.0]),
     "companion": lambda: problems.lags(4, 0.1),
 }
+DELAY_LINE = {"delay line": lambda: jc.LinearSystem.from_impulse_response(0.8 ** np.arange(50) / 3, delay=3)}
 
 
 def wavy(y, u):
@@ -63,9 +64,9 @@ def _drc(learner, **settings):
     return lambda task, steps: jc.drc(task.plant, task.cost, learner(), **(dict(memory=3) | settings))
 
 
-def _wrong_model(task, steps):
+def _wrong_model(task, steps, **settings):
     plant = task.plant
-    return jc.drc_ons(jc.LinearSystem(plant.A, 1.05 * plant.B, plant.C), task.cost, memory=3)
+    return jc.drc_ons(jc.LinearSystem(plant.A, 1.05 * plant.B, plant.C), task.cost, memory=3, **settings)
 
 
 def _frozen(task, steps):
@@ -97,6 +98,15 @@ CONTROLLERS = {
     "filtered-x LMS": lambda task, steps: jc.FilteredXLMS(task.plant, taps=4, step_size=0.002),
     "clairvoyant": lambda task, steps: jc.clairvoyant(task, steps=steps),
     "a user's": lambda task, steps: Integrator(jnp.full((task.plant.du, task.plant.dy), 1e-3)),
+}
+
+HELD = {
+    "held": _drc(jc.SemiONS, update_every="auto"),
+    "held, wrong model": lambda task, steps: _wrong_model(task, steps, update_every="auto"),
+    "held, radius, forgetting": _drc(lambda: jc.SemiONS(forgetting=0.995), radius=1.0, update_every=48),
+    "held, large": _drc(jc.SemiONS, memory=170, update_every="auto"),
+    "held, spectral": _drc(jc.SemiONS, basis=np.eye(3, 9) + 0.1, update_every=64),
+    "held, gradient descent": _drc(jc.GradientDescent, update_every="auto"),
 }
 
 # Either side of a block (32), the regulariser's drops (64, 256), a chunk (512) and compare's
@@ -143,7 +153,7 @@ class Scenario(NamedTuple):
     def built(self, x64=None):
         """The task and the controller, in the scenario's precision unless another is asked for."""
         with jax.enable_x64(self.x64 if x64 is None else x64):
-            plant = PLANTS[self.plant]()
+            plant = (PLANTS | DELAY_LINE)[self.plant]()
             process = (jc.Sinusoid(70) + jc.Gaussian(0.2) + jc.RandomWalk(0.003) + 0.5).through(plant.B)
             sensor = jc.Gaussian(0.02)
             if self.adversary:
@@ -151,7 +161,7 @@ class Scenario(NamedTuple):
                 sensor += jc.Adversary(lambda seen: 0.02 * jnp.sin(seen.y + 0.1 * seen.t.astype(seen.y.dtype)))
             cost = COSTS[self.cost](plant.dy, self.steps)
             task = jc.Task(plant, cost, process, sensor, input_limits=(-1.2, 0.8) if self.limited else None)
-            yield task, CONTROLLERS[self.controller](task, self.steps)
+            yield task, (CONTROLLERS | HELD)[self.controller](task, self.steps)
 
 
 def draw(seed):

@@ -50,7 +50,7 @@ def test_only_the_backend_knows_the_device_or_the_compiler():
 def test_importing_leaves_jax_alone():
     """Starting a backend would get in the way of `jax.distributed.initialize`."""
     script = (
-        "import jax; before = dict(jax.config.values); import jaxctrl\n"
+        "import jax; before = dict(jax.config.values); from jaxctrl import *\n"
         "assert before.items() <= jax.config.values.items()\n"
         "jax.config.update('jax_num_cpu_devices', 2)"
     )

@@ -71,3 +71,70 @@ def test_an_exploring_controller_saves_its_random_stream_too(tmp_path):
     second = explorer(key=0)
     second.load(tmp_path / "state")
     assert (drive(second, x, range(300, 600))[1] == first).all() and first.any()
+
+
+def test_step_is_update_and_then_act():
+    one_call, two_calls = (jc.Live(jc.lqg(problems.plant(), problems.cost()), problems.cost()) for _ in range(2))
+    with pytest.raises(RuntimeError, match="no step is unfinished"):
+        one_call.step(0.0, u_applied=1.0)
+    applied = None
+    for t in range(6):
+        assert one_call.step(np.cos(t), applied) == two_calls.act([np.cos(t)])
+        for bad in (dict(y=np.nan), dict(y=[1.0, 2.0]), dict(y=0.0, u_applied=np.inf)):
+            with pytest.raises(ValueError):
+                one_call.step(**bad)
+        applied = 0.3 if t % 2 else None
+        two_calls.update(applied)
+    assert (one_call.steps, two_calls.steps) == (5, 6)
+
+
+def large_and_held(update_every):
+    plant = jc.LinearSystem.from_impulse_response(0.8 ** np.arange(30) / 3, delay=2)
+    controller = jc.drc_ons(plant, problems.cost(), memory=170, update_every=update_every, listen=40)
+    # The loud spell restarts the learner in the middle of a block, and once over has it renewed.
+    loudness = np.where(abs(np.arange(4000) - 700) < 150, 1e3, 1.0)
+    noise = np.sin(0.2 * np.arange(4000)) + 0.1 * np.random.default_rng(0).normal(size=4000)
+    return jc.Task(plant, problems.cost(), sensor=jc.Replay((loudness * noise)[:, None])), controller
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("update_every", ["auto", 75])
+def test_learning_in_the_background_gives_what_simulate_gives(update_every, tmp_path):
+    task, controller = large_and_held(update_every)
+    run = jc.simulate(task, controller, steps=4000)
+    assert run.final.controller.monitor.memory.renewals > 0 and run.cost[-500:].mean() < 0.1
+    watched, unwatched = (jc.Live(controller, task.cost) for _ in range(2))
+    inputs, applied = [], None
+    for t, (y, u) in enumerate(zip(np.asarray(run.y), np.asarray(run.u), strict=True)):
+        inputs.append(watched.step(y, applied))
+        assert unwatched.step(y, applied) == inputs[-1]
+        applied = u
+        if t % 333 == 0:
+            assert watched.state.core.t == t
+        if t in (110, 1500, 1920):
+            watched.save(tmp_path / "state")
+            unwatched.load(tmp_path / "state")
+    assert_allclose(inputs, run.u, rtol=1e-5, atol=1e-6)
+    watched.update(applied)
+    assert_allclose(watched.state.core.learner.iterate, run.final.controller.core.learner.iterate, atol=1e-7)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_a_fault_in_the_background_is_reported_once_and_learning_begins_anew():
+    class Failing(jc.GradientDescent):
+        def update(self, state, params, loss, domain):
+            params, state, info = super().update(state, params, loss, domain)
+            return jax.numpy.where(loss.time == 70, np.nan, params), state, info
+
+    live = jc.Live(jc.drc(problems.plant(), problems.cost(), Failing(), memory=170, update_every=32), problems.cost())
+    x, faults = np.zeros(2), []
+    for t in range(400):
+        try:
+            u = live.step(C @ x)
+        except jc.RunError as error:
+            faults.append(error.step)
+            u = live.step(C @ x)
+        x = A @ x + B @ u + np.sin(0.2 * t)
+    assert faults == [127] and np.isfinite(x).all() and live.state.params.any()

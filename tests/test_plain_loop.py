@@ -127,6 +127,26 @@ def test_each_controller_through_every_interface(scenario):
     jax.clear_caches()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scenario", "checks"),
+    [
+        (Scenario("held", 10_000, 100, 5, 3, plant="several channels", cost="matrix"), CHECKS),
+        (Scenario("held", 1100, 7, 2, cost="convex", limited=True, x64=True), CHECKS[:3]),
+        (Scenario("held, wrong model", 8193, 32, 5, plant="several channels", cost="reference"), CHECKS),
+        (Scenario("held, radius, forgetting", 1100, seeds=2, cost="changing", adversary=True), CHECKS[1::3]),
+        (Scenario("held, large", 2100, seeds=2, resumed_at=0.1, plant="delay line", x64=True), CHECKS),
+        (Scenario("held, large", 2100, seeds=2), CHECKS[1:3]),
+        (Scenario("held, spectral", 513, plant="companion", x64=True), CHECKS[::4]),
+        (Scenario("held, gradient descent", 1100, seeds=2, plant="lifted in pieces"), CHECKS[1::3]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, Scenario) else "",
+)
+def test_held_filters(scenario, checks):
+    hold(scenario, checks)
+    jax.clear_caches()
+
+
 def test_a_draw_holds_every_choice():
     drawn = [each for seed in (1, 2) for each in scenarios.draw(seed)]
     for name, options in scenarios.CHOICES.items():

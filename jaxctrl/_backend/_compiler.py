@@ -94,8 +94,12 @@ def compiled(
     return call
 
 
+def is_unoptimised() -> bool:
+    return jax.config.read("jax_disable_most_optimizations")
+
+
 def may_tune() -> bool:
-    return is_outermost() and not jax.config.read("jax_disable_most_optimizations") and on_cpu()
+    return is_outermost() and not is_unoptimised() and on_cpu()
 
 
 @contextlib.contextmanager

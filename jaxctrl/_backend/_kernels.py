@@ -31,7 +31,7 @@ _PLAIN = frozenset(
     checkpoint clamp closed_call concatenate cond convert_element_type copy cos cosh cummax cumsum
     custom_jvp_call custom_vjp_call custom_vmap_call div dot_general dynamic_slice
     dynamic_update_slice eq erf erf_inv exp exp2 expm1 floor gather ge gt integer_pow iota is_finite
-    jaxctrl_kernel jaxctrl_sealed jit le log log1p logistic lt max min mul name ne neg nextafter not
+    jaxctrl_either jaxctrl_sealed jit le log log1p logistic lt max min mul name ne neg nextafter not
     optimization_barrier or pad pow random_bits random_fold_in random_split random_unwrap
     random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem remat2 reshape
     rev round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin
@@ -61,61 +61,80 @@ def _is_exotic(value: Any) -> bool:
     )
 
 
-class Kernel(Generic[T]):
-    """A function of no arguments, traced once. If it `fits`, a call to it is one kernel.
-
-    That takes lanes in turn, each on its own branches. Derivatives, and programs that are compiled
-    without the library's options, go the usual way.
-    """
+class Traced(Generic[T]):
+    """A function of no arguments, traced once so that it can be looked into and used again."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         self._jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)()
-        self._structure = jax.tree.structure(self.shapes)
-        self.fits = on_cpu() and all(map(_is_plain, equations(self._jaxpr.jaxpr)))
+        closed_over = self._jaxpr.consts
+        positions = [position for position, value in enumerate(closed_over) if is_traced(value)]
+        self.operands = [closed_over[position] for position in positions]
+        self.flat = only(functools.partial(_evaluate, self._jaxpr.jaxpr), closed_over, positions)
+
+    @property
+    def fits_a_kernel(self) -> bool:
+        return on_cpu() and all(map(_is_plain, equations(self._jaxpr.jaxpr)))
 
     def __call__(self) -> T:
-        if not self.fits:
-            return self.inline()
-        closed_over = self._jaxpr.consts
-        traced = [position for position, value in enumerate(closed_over) if is_traced(value)]
-        flat = only(functools.partial(_evaluate, self._jaxpr.jaxpr), closed_over, traced)
-        results = _bind(flat, flat, *(closed_over[position] for position in traced))
-        return self._structure.unflatten(results)
+        return self.unflattened(self.flat(*self.operands))
 
-    def inline(self) -> T:
-        """The function's result, as if it had been called here."""
-        return self._structure.unflatten(_evaluate(self._jaxpr.jaxpr, *self._jaxpr.consts))
+    def as_kernel(self) -> T:
+        """The kernel takes lanes in turn, each on its own branches."""
+        return self.unflattened(_either(self.flat, self.flat, True, *self.operands))
+
+    def unless_tuned(self, tuned: Callable[[], T]) -> T:
+        """`tuned()`, which gives the same, where kernels can be used."""
+        other = Traced(tuned)
+        count = len(self.operands)
+        own_flat = self.flat
+        other_flat = other.flat
+        usual = lambda *operands: own_flat(*operands[:count])
+        quick = lambda *operands: other_flat(*operands[count:])
+        return self.unflattened(_either(usual, quick, False, *self.operands, *other.operands))
+
+    def unflattened(self, results: Sequence[Array]) -> T:
+        return jax.tree.structure(self.shapes).unflatten(results)
 
 
 def in_one_kernel(function: Callable[[], T]) -> T:
-    return Kernel(function)()
+    """`function()`, as one kernel if it fits one."""
+    traced = Traced(function)
+    return traced.as_kernel() if traced.fits_a_kernel else traced()
 
 
 def _evaluate(jaxpr: Jaxpr, *closed_over: Array) -> Sequence[Array]:
     return jax.core.eval_jaxpr(jaxpr, closed_over)
 
 
-_kernel_p = new_primitive("jaxctrl_kernel")
+# Kernels need the library's compiler options, since by default XLA hands large sums to a library
+# too. So this primitive holds two programs, and chooses when it is lowered. Derivatives take the
+# usual one.
+
+_either_p = new_primitive("jaxctrl_either")
 
 
-def _bind(usual: Flat, in_kernel: Flat, *operands: Any) -> Sequence[Array]:
-    return _kernel_p.bind(*operands, jaxpr=jax.make_jaxpr(usual)(*operands), in_kernel=in_kernel)
+def _either(usual: Flat, tuned: Flat, is_kernel: bool, *operands: Any) -> Sequence[Array]:
+    jaxpr = jax.make_jaxpr(usual)(*operands)
+    return _either_p.bind(*operands, jaxpr=jaxpr, tuned=tuned, is_kernel=is_kernel)
 
 
-def _as_usual(*operands: Array, jaxpr: Jaxpr, in_kernel: Flat) -> Sequence[Array]:
+def _as_usual(*operands: Array, jaxpr: Jaxpr, **_: object) -> Sequence[Array]:
     return jaxpr_as_fun(jaxpr)(*operands)
 
 
-def _as_kernel(*operands: Array, jaxpr: Jaxpr, in_kernel: Flat) -> Sequence[Array]:
-    if not has_own_options():  # By default XLA hands large sums to a library too.
+def _on_a_cpu(*operands: Array, jaxpr: Jaxpr, tuned: Flat, is_kernel: bool) -> Sequence[Array]:
+    if not has_own_options():
         return jaxpr_as_fun(jaxpr)(*operands)
+    return _call_as_kernel(tuned, operands) if is_kernel else tuned(*operands)
 
+
+def _call_as_kernel(function: Flat, operands: Sequence[Array]) -> Sequence[Array]:
     # XLA aborts on a kernel with an operand that it has left unused. So none is empty, none is a
     # constant that it can see, and all are results too.
     def whole(present: dict[int, Array]) -> tuple[Sequence[Array], dict[int, Array]]:
         empty = lambda operand: jnp.zeros(operand.shape, operand.dtype)
         given = [present[at] if each.size else empty(each) for at, each in enumerate(operands)]
-        return in_kernel(*given), present
+        return function(*given), present
 
     hidden = lax.optimization_barrier({at: each for at, each in enumerate(operands) if each.size})
     results, _ = jax.jit(whole)(hidden)
@@ -133,15 +152,21 @@ def _in_turn(function: Flat, axes: Sequence[int | None], *operands: Array) -> Se
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Jaxpr, in_kernel: Flat
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    jaxpr: Jaxpr,
+    tuned: Flat,
+    is_kernel: bool,
 ) -> Results:
-    together = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))
-    results = _bind(together, functools.partial(_in_turn, in_kernel, axes), *operands)
+    usual = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))
+    tuned = functools.partial(_in_turn, tuned, axes) if is_kernel else jax.vmap(tuned, tuple(axes))
+    results = _either(usual, tuned, is_kernel, *operands)
     return results, [0] * len(results)
 
 
-_kernel_p.def_impl(_as_usual)
-mlir.register_lowering(_kernel_p, mlir.lower_fun(_as_usual))
-mlir.register_lowering(_kernel_p, mlir.lower_fun(_as_kernel), platform="cpu")
-batching.primitive_batchers[_kernel_p] = _batch
-ad.primitive_jvps[_kernel_p] = lambda *pairs, jaxpr, in_kernel: opened_jvp(*pairs, jaxpr=jaxpr)
+_either_p.def_impl(_as_usual)
+mlir.register_lowering(_either_p, mlir.lower_fun(_as_usual))
+mlir.register_lowering(_either_p, mlir.lower_fun(_on_a_cpu), platform="cpu")
+batching.primitive_batchers[_either_p] = _batch
+ad.primitive_jvps[_either_p] = lambda *pairs, jaxpr, **_: opened_jvp(*pairs, jaxpr=jaxpr)

@@ -15,8 +15,8 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, PyTree
 
-from ._compiler import on_cpu, precise
-from ._kernels import Kernel
+from ._compiler import is_unoptimised, on_cpu, precise
+from ._kernels import Traced
 from ._primitives import WithDerivative
 from ._trees import Packed, entry, pack, select
 
@@ -61,9 +61,9 @@ def if_any_lane(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) ->
 
 def _if_light(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """Keep a rare branch that fits a kernel, once its own rare branches are left out."""
-    kernel = Kernel(functools.partial(_lightened, work))
-    if kernel.fits:
-        return _branch_within(any_lane(needed), rematerialised(kernel.inline), kernel, otherwise)
+    light = Traced(functools.partial(_lightened, work))
+    if light.fits_a_kernel:
+        return _branch_within(any_lane(needed), light, otherwise)
     _left_out().append(needed)
     return otherwise
 
@@ -72,13 +72,12 @@ def branch(flag: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """`lax.cond`, through which rare work can be left out."""
     if not is_skipping():
         return lax.cond(flag, work, lambda: otherwise)
-    kernel = Kernel(functools.partial(_lightened, work))
-    return _branch_within(flag, kernel.inline, kernel, otherwise)
+    return _branch_within(flag, Traced(functools.partial(_lightened, work)), otherwise)
 
 
-def _branch_within(flag: Array, work: Callable[[], PyTree], kernel: Kernel[Any], otherwise: T) -> T:
-    none_needed = [jnp.bool_(False)] * len(kernel.shapes[1])
-    result, needed = lax.cond(flag, work, lambda: (otherwise, none_needed))
+def _branch_within(flag: Array, light: Traced[tuple[T, list[Array]]], otherwise: T) -> T:
+    none_needed = [jnp.bool_(False)] * len(light.shapes[1])
+    result, needed = lax.cond(flag, lambda: light(), lambda: (otherwise, none_needed))
     _left_out().extend(needed)
     return result
 
@@ -106,14 +105,22 @@ def scan_in_one_kernel(
         (carry, outputs), needed = _lightened(step, carry, each)
         return carry, (outputs, [jnp.array(needed).any()] if needed else [])
 
-    as_usual = lambda: lax.scan(step, start, inputs)
-    if not on_cpu():
-        return as_usual()
-    kernel = Kernel(lambda: lax.scan(light_step, start, inputs))
-    if not kernel.fits:
-        return as_usual()
-    end, (outputs, needed) = kernel()
-    return if_any_lane(needed[0].any(), as_usual, (end, outputs)) if needed else (end, outputs)
+    if not on_cpu() or is_unoptimised():
+        return lax.scan(step, start, inputs)
+    light = Traced(lambda: lax.scan(light_step, start, inputs))
+    if not light.fits_a_kernel:
+        return lax.scan(step, start, inputs)
+    _, (_, leaves_work_out) = light.shapes
+    if not leaves_work_out:
+        end, (outputs, _) = light.as_kernel()
+        return end, outputs
+    usual = Traced(lambda: lax.scan(step, start, inputs))
+
+    def tried_first() -> tuple[T, PyTree]:
+        end, (outputs, (needed,)) = light.as_kernel()
+        return lax.cond(any_lane(needed.any()), lambda: usual(), lambda: (end, outputs))
+
+    return usual.unless_tuned(tried_first)
 
 
 @contextlib.contextmanager

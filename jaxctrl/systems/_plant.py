@@ -295,7 +295,7 @@ class LinearSystem(Plant):
         return eqx.tree_at(parts, self, (A, round_off), is_leaf=lambda leaf: leaf is None)
 
 
-def _matrices(plant: LinearSystem) -> list[Array]:
+def _matrices(plant: LinearSystem) -> list[Any]:
     return [plant.B, plant.C] if plant.is_delay_line else [plant.A, plant.B, plant.C]
 
 
