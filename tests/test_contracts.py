@@ -19,11 +19,6 @@ import jaxctrl as jc
 from jaxctrl.learners._limited import Limited, Limits
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def controller_and_task(name):
     plant = scenarios.PLANTS["observed, moving"]()
     if name == "the manual's":

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,9 +18,6 @@ from jax.sharding import (
 )
 from jaxtyping import PyTree
 
-T = TypeVar("T")
-P = ParamSpec("P")
-
 # The programs are many small loops. These options halve their compile time and memory, and keep XLA
 # from handing small work to threads or to a library, which costs more than it saves. An unknown
 # option is an error, so each is listed with the first version of JAX that lacks it or is untested.
@@ -29,7 +26,6 @@ _OPTIONS = (
     ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", (0, 13)),
     ("xla_disable_hlo_passes", "cpu-parallel-task-assigner", (0, 13)),
     ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT", (0, 13)),
-    ("xla_cpu_use_fusion_emitters", False, (0, 11)),
 )
 CPU_OPTIONS = {name: value for name, value, until in _OPTIONS if jax.__version_info__ < until}
 
@@ -39,7 +35,7 @@ with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
 
 
-def precise(function: Callable[P, T]) -> Callable[P, T]:
+def precise[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Trace with full-precision products: accelerators round float32 operands by default."""
 
     @functools.wraps(function)
@@ -68,7 +64,7 @@ def is_outermost() -> bool:
     return get_opaque_trace_state() == _UNTRANSFORMED
 
 
-def compiled(
+def compiled[**P, T](
     function: Callable[P, T],
     transform: Callable[..., Any] = eqx.filter_jit,
     *,
@@ -111,7 +107,7 @@ def own_options(value: bool) -> Iterator[None]:
         _OWN_OPTIONS.reset(token)
 
 
-def _sharded_by_compiler(
+def _sharded_by_compiler[T](
     function: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> T:
     """Call a function with any explicit mesh made automatic.
@@ -137,7 +133,9 @@ def _sharded_by_compiler(
     return automatic(arrays)
 
 
-def jit(function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()) -> Callable[P, T]:
+def jit[**P, T](
+    function: Callable[P, T], *, static_argnames: str | Sequence[str] = ()
+) -> Callable[P, T]:
     """`jax.jit` for your own function of the library's calls, with their compiler options.
 
     JAX takes options only from the outermost `jit`, so apply it last: `jit(jax.grad(f))`.

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import joblib
@@ -13,8 +12,6 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import PyTree
 from threadpoolctl import ThreadpoolController
-
-U = TypeVar("U")
 
 _HOST_BUDGET = 512 * 2**20  # Bytes, for all batches in flight.
 _CACHE_BUDGET = 5 * 2**20  # A CPU batch is quickest when what a block touches stays in cache.
@@ -72,7 +69,7 @@ def one_blas_thread(busy_workers: int) -> contextlib.AbstractContextManager[obje
     return _BLAS.limit(limits=1 if busy_workers > 1 else None)
 
 
-def across_lanes(
+def across_lanes[U](
     function: Callable[[PyTree], U], in_turn: bool = False, spread: bool = True
 ) -> Callable[[PyTree], U]:
     """Map over a leading axis, at once or `in_turn`. With `spread`, each device takes a share."""

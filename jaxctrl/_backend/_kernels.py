@@ -6,7 +6,7 @@ arithmetic. It has a way to compile a whole call at once, but only for plain ope
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.core
@@ -21,8 +21,6 @@ from ._compiler import has_own_options, on_cpu
 from ._primitives import Flat, Jaxpr, Results, new_primitive, only, opened_jvp
 from ._programs import equations
 from ._trees import is_traced
-
-T = TypeVar("T")
 
 # Anything else may become a call to a library, which is an error inside a kernel.
 _PLAIN = frozenset(
@@ -61,7 +59,7 @@ def _is_exotic(value: Any) -> bool:
     )
 
 
-class Traced(Generic[T]):
+class Traced[T]:
     """A function of no arguments, traced once so that it can be looked into and used again."""
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -96,13 +94,13 @@ class Traced(Generic[T]):
         return jax.tree.structure(self.shapes).unflatten(results)
 
 
-def in_one_kernel(function: Callable[[], T]) -> T:
+def in_one_kernel[T](function: Callable[[], T]) -> T:
     """`function()`, as one kernel if it fits one."""
     traced = Traced(function)
     return traced.as_kernel() if traced.fits_a_kernel else traced()
 
 
-def _evaluate(jaxpr: Jaxpr, *closed_over: Array) -> Sequence[Array]:
+def _evaluate(jaxpr: Jaxpr, *closed_over: Any) -> Sequence[Array]:
     return jax.core.eval_jaxpr(jaxpr, closed_over)
 
 
@@ -138,7 +136,8 @@ def _call_as_kernel(function: Flat, operands: Sequence[Array]) -> Sequence[Array
 
     hidden = lax.optimization_barrier({at: each for at, each in enumerate(operands) if each.size})
     results, _ = jax.jit(whole)(hidden)
-    return set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    marked: Any = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    return marked
 
 
 def _in_turn(function: Flat, axes: Sequence[int | None], *operands: Array) -> Sequence[Array]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,6 @@ from ._kernels import Traced
 from ._primitives import WithDerivative
 from ._trees import Packed, entry, pack, select
 
-T = TypeVar("T")
-
 # The trace whose rare branches are being left out, and a list for their conditions.
 _SKIPPING: ContextVar[tuple[object, list[Array]] | None] = ContextVar("skipping", default=None)
 
@@ -31,19 +29,19 @@ def any_lane(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     return unvmap_any(flag)
 
 
-def kept(tree: T) -> T:
+def kept[T](tree: T) -> T:
     """Mark the result of an iterative solve, so that `rematerialised` code does not solve again."""
     return jax.tree.map(lambda leaf: checkpoint_name(leaf, "solved"), tree)
 
 
-def rematerialised(function: Callable[..., T]) -> Callable[..., T]:
+def rematerialised[T](function: Callable[..., T]) -> Callable[..., T]:
     """In reverse mode, compute the intermediates again rather than store them, apart from what is
     `kept`.
     """
     return jax.checkpoint(function, policy=jax.checkpoint_policies.save_only_these_names("solved"))
 
 
-def rarely(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+def rarely[T](needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """`work()` where needed, at no cost when no lane needs it.
 
     `work` must be finite in the other lanes.
@@ -51,7 +49,7 @@ def rarely(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     return if_any_lane(needed, lambda: select(needed, work(), otherwise), otherwise)
 
 
-def if_any_lane(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+def if_any_lane[T](needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """`work()` in every lane, if some lane needs it."""
     if is_skipping():
         return _if_light(needed, work, otherwise)
@@ -59,7 +57,7 @@ def if_any_lane(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) ->
     return lax.cond(any_lane(needed), rematerialised(work), lambda: otherwise)
 
 
-def _if_light(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+def _if_light[T](needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """Keep a rare branch that fits a kernel, once its own rare branches are left out."""
     light = Traced(functools.partial(_lightened, work))
     if light.fits_a_kernel:
@@ -68,21 +66,21 @@ def _if_light(needed: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T
     return otherwise
 
 
-def branch(flag: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
+def branch[T](flag: Bool[Array, ""], work: Callable[[], T], otherwise: T) -> T:
     """`lax.cond`, through which rare work can be left out."""
     if not is_skipping():
         return lax.cond(flag, work, lambda: otherwise)
     return _branch_within(flag, Traced(functools.partial(_lightened, work)), otherwise)
 
 
-def _branch_within(flag: Array, light: Traced[tuple[T, list[Array]]], otherwise: T) -> T:
+def _branch_within[T](flag: Array, light: Traced[tuple[T, list[Array]]], otherwise: T) -> T:
     none_needed = [jnp.bool_(False)] * len(light.shapes[1])
     result, needed = lax.cond(flag, lambda: light(), lambda: (otherwise, none_needed))
     _left_out().extend(needed)
     return result
 
 
-def _lightened(work: Callable[..., T], *args: PyTree) -> tuple[T, list[Array]]:
+def _lightened[T](work: Callable[..., T], *args: PyTree) -> tuple[T, list[Array]]:
     with skipping_rare_work() as needed:
         return work(*args), needed
 
@@ -93,7 +91,7 @@ def _left_out() -> list[Array]:
     return skipping[1]
 
 
-def scan_in_one_kernel(
+def scan_in_one_kernel[T](
     step: Callable[[T, Any], tuple[T, PyTree]], start: T, inputs: PyTree
 ) -> tuple[T, PyTree]:
     """`lax.scan`, tried as one kernel without the rare work that fits none.
@@ -142,7 +140,7 @@ def is_skipping() -> bool:
     return skipping is not None and skipping[0] == get_opaque_trace_state()
 
 
-def per_lane(function: Callable[..., T]) -> Callable[..., T]:
+def per_lane[T](function: Callable[..., T]) -> Callable[..., T]:
     """Run lanes one after another on a CPU. The caller supplies the derivative rule.
 
     Batched LAPACK calls wait on XLA's thread pool, and deadlock when the pool's own threads all
@@ -151,14 +149,14 @@ def per_lane(function: Callable[..., T]) -> Callable[..., T]:
     return sequential_vmap(function) if on_cpu() else function
 
 
-def map_lanes(function: Callable[..., T]) -> Callable[..., T]:
+def map_lanes[T](function: Callable[..., T]) -> Callable[..., T]:
     """Map over a leading axis. On a CPU, one lane at a time keeps its matrices in cache."""
     if not on_cpu():
         return jax.vmap(function)
     return lambda *args: lax.map(lambda lane: function(*lane), args)
 
 
-def when_batched(single: Callable[..., T], batch: Callable[..., T]) -> Callable[..., T]:
+def when_batched[T](single: Callable[..., T], batch: Callable[..., T]) -> Callable[..., T]:
     """`single`, evaluated under `vmap` by `batch`, which takes and returns a leading lane axis."""
     switched = custom_vmap(single)
 
@@ -172,7 +170,9 @@ def when_batched(single: Callable[..., T], batch: Callable[..., T]) -> Callable[
     return function
 
 
-def in_few_lanes(needed: Bool[Array, ""], work: Callable[..., T], otherwise: T, *args: PyTree) -> T:
+def in_few_lanes[T](
+    needed: Bool[Array, ""], work: Callable[..., T], otherwise: T, *args: PyTree
+) -> T:
     """`rarely`, for long work that nearly always some lane needs, but few do.
 
     A CPU then takes just those, one at a time. `work` must close over no traced values.
@@ -194,7 +194,7 @@ def in_few_lanes(needed: Bool[Array, ""], work: Callable[..., T], otherwise: T, 
     return (when_batched(single, batch) if on_cpu() else single)(needed, otherwise, pack(args))
 
 
-def _broadcast(size: int, batched: PyTree, tree: T) -> T:
+def _broadcast[T](size: int, batched: PyTree, tree: T) -> T:
     def with_lanes(leaf: Array, varies: bool) -> Array:
         return leaf if varies else jnp.broadcast_to(leaf, (size, *leaf.shape))
 

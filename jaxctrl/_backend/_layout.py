@@ -1,7 +1,6 @@
 """Operations whose plain form XLA's CPU backend lays out badly."""
 
 import math
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ._lanes import is_skipping
 from ._trees import select
-
-T = TypeVar("T")
 
 _FEW_TERMS = 9
 
@@ -52,7 +49,7 @@ def stored(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return array / (1 + jnp.isnan(array).astype(array.dtype))
 
 
-def switch(flag: Bool[Array, ""], chosen: T, other: T) -> T:
+def switch[T](flag: Bool[Array, ""], chosen: T, other: T) -> T:
     """`select` for many small leaves, each of which would otherwise compute the flag anew."""
     return select(stored(flag.astype(jnp.float32)) > 0, chosen, other)
 

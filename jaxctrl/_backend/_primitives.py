@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -19,13 +19,12 @@ from jaxtyping import Array, ArrayLike, PyTree
 from ._compiler import precise
 from ._trees import Packed, cast, is_traced, pack
 
-T = TypeVar("T")
 Flat = Callable[..., Sequence[Array]]  # From arrays to a list of arrays.
 Jaxpr = Any  # Its class differs between the versions of JAX.
 Results = tuple[Sequence[Any], Sequence[Any]]  # Values, and their tangents or batch axes.
 
 
-class WithDerivative(Generic[T]):
+class WithDerivative[T]:
     """`jax.custom_jvp`, for derivatives of any order.
 
     There is no derivative with respect to a value that the function closes over.
@@ -50,7 +49,7 @@ class WithDerivative(Generic[T]):
         return _call_flat(_sealed, self._function, (pack(args),))
 
 
-def jvp_of_arrays(function: Callable[..., T], primals: PyTree, tangents: PyTree) -> tuple[T, T]:
+def jvp_of_arrays[T](function: Callable[..., T], primals: PyTree, tangents: PyTree) -> tuple[T, T]:
     """`jax.jvp` within a `WithDerivative`'s rule, whose arguments may hold plain Python values."""
     packed = pack(primals)
     pairs = zip(jax.tree.leaves(primals), jax.tree.leaves(tangents), strict=True)
@@ -59,7 +58,7 @@ def jvp_of_arrays(function: Callable[..., T], primals: PyTree, tangents: PyTree)
     return jax.jvp(on_arrays, (packed.arrays,), (changes,))
 
 
-def in_float64(function: Callable[..., T], dtype: DTypeLike, *args: PyTree) -> T:
+def in_float64[T](function: Callable[..., T], dtype: DTypeLike, *args: PyTree) -> T:
     """Run a `compiled` function in float64 and round its result to `dtype`, under any
     transformation too.
 
@@ -87,7 +86,7 @@ def float64_now() -> Iterator[None]:
         yield
 
 
-def _call_flat(
+def _call_flat[T](
     call: Callable[..., Sequence[Array]], function: Callable[..., T], args: tuple[PyTree, ...]
 ) -> T:
     """`function(*args)`, by way of `call` on the traced leaves.
@@ -212,7 +211,7 @@ def _wide(function: Flat, *operands: ArrayLike) -> Sequence[Array]:
     return _wide_p.bind(*operands, function=function, jaxpr=jaxpr)
 
 
-def _run_wide(function: Callable[..., T], *args: PyTree) -> T:
+def _run_wide[T](function: Callable[..., T], *args: PyTree) -> T:
     with float64_now():
         return function(*(jax.device_get(args) if jax.default_backend() == "tpu" else args))
 

@@ -6,7 +6,7 @@ on a client of their own, which does not.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,8 @@ from jaxtyping import Array, PyTree
 
 from ._compiler import CPU_OPTIONS, may_tune, on_cpu, own_options, precise
 
-T = TypeVar("T")
-P = ParamSpec("P")
 
-
-def compiled_for(function: Callable[P, T], *examples: PyTree) -> Callable[P, T]:
+def compiled_for[T](function: Callable[..., T], *examples: PyTree) -> Callable[..., T]:
     """`compiled` now, for arguments like these: NumPy arrays, or `for_prompt_calls`."""
     options = CPU_OPTIONS if may_tune() else {}
     program = jax.jit(precise(function), compiler_options=options, out_shardings=_place())
@@ -30,18 +27,18 @@ def compiled_for(function: Callable[P, T], *examples: PyTree) -> Callable[P, T]:
     return program
 
 
-def for_prompt_calls(tree: T) -> T:
+def for_prompt_calls[T](tree: T) -> T:
     return _moved(tree, lambda values: jax.device_put(values, _place()))
 
 
-def after_prompt_calls(tree: T) -> T:
+def after_prompt_calls[T](tree: T) -> T:
     """Results, as arrays that mix with any others."""
     return _moved(tree, jnp.asarray)
 
 
-def _moved(tree: T, put: Callable[[np.ndarray], Array]) -> T:
+def _moved[T](tree: T, put: Callable[[np.ndarray], Array]) -> T:
     def move(leaf: Array) -> Array:
-        if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return put(np.asarray(leaf))
         data = put(np.asarray(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))

@@ -1,7 +1,7 @@
 """Calls from a Python loop, where handing over the arguments takes longer than the work."""
 
 import weakref
-from typing import Any, TypeVar
+from typing import Any
 
 from jax.tree_util import Partial
 from jaxtyping import PyTree
@@ -9,12 +9,10 @@ from jaxtyping import PyTree
 from ._compiler import is_outermost
 from ._trees import Packed, pack
 
-T = TypeVar("T")
-
 _PACKED: dict[int, Packed[Any]] = {}
 
 
-def packed_once(module: T) -> Packed[T]:
+def packed_once[T](module: T) -> Packed[T]:
     """`pack`, remembered for as long as the module lives. Modules never change."""
     if id(module) not in _PACKED:
         if not is_outermost():  # Its arrays may be tracers, which must not outlive their trace.
@@ -24,7 +22,7 @@ def packed_once(module: T) -> Packed[T]:
     return _PACKED[id(module)]
 
 
-def quick_method(function: T) -> T:
+def quick_method[T](function: T) -> T:
     """A method that binds to a pytree, as Equinox's do, but without building a module."""
 
     class Method:

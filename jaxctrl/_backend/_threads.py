@@ -3,13 +3,10 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import joblib
-
-T = TypeVar("T")
-P = ParamSpec("P")
 
 # `thread_guard` names one thread as the only one to talk to other processes, which workers never
 # do.
@@ -20,7 +17,7 @@ _SETTINGS = [
 ]
 
 
-def with_callers_settings(function: Callable[P, T]) -> Callable[P, T]:
+def with_callers_settings[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """The function, to be run in any thread under the settings that this thread has now."""
     values = [setting.value for setting in _SETTINGS]
     jit_disabled = jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]

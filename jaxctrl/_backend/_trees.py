@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax.core
@@ -12,8 +12,6 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
-
-T = TypeVar("T")
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -25,7 +23,7 @@ def at_once_if_known(*trees: PyTree) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_traced(trees) else jax.core.eval_context()
 
 
-def cast(tree: T, dtype: DTypeLike) -> T:
+def cast[T](tree: T, dtype: DTypeLike) -> T:
     """Every floating-point array of the tree in one dtype."""
 
     def convert(leaf: object) -> object:
@@ -37,21 +35,21 @@ def cast(tree: T, dtype: DTypeLike) -> T:
         return jax.tree.map(convert, tree)
 
 
-def select(condition: Bool[ArrayLike, ""], chosen: T, other: T) -> T:
+def select[T](condition: Bool[ArrayLike, ""], chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), chosen, other)
 
 
-def detached(tree: T) -> T:
+def detached[T](tree: T) -> T:
     """The tree as a constant for derivatives."""
     return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf, tree)
 
 
-def stack_of_one(tree: T) -> T:
+def stack_of_one[T](tree: T) -> T:
     """With a leading axis of length 1 on every leaf."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree)
 
 
-def entry(tree: T, index: Int[Array, ""] | int) -> T:
+def entry[T](tree: T, index: Int[Array, ""] | int) -> T:
     """One entry of every leaf's leading axis."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
@@ -74,7 +72,7 @@ class _Skeleton:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed(Generic[T]):
+class Packed[T]:
     """Any pytree as one whose leaves are all arrays, so that it can cross `jit` and `scan`."""
 
     arrays: list[Any]
@@ -86,7 +84,7 @@ class Packed(Generic[T]):
         return self.skeleton.structure.unflatten(leaves)
 
 
-def pack(tree: T) -> Packed[T]:
+def pack[T](tree: T) -> Packed[T]:
     leaves, structure = jax.tree.flatten(tree)
     plain = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
     return Packed([leaf for leaf in leaves if eqx.is_array(leaf)], _Skeleton(structure, plain))

@@ -8,7 +8,7 @@ In shapes, n counts the rounds, p = dy + du is the length of [y; u], and q that 
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +38,6 @@ from ..systems._plant import LinearSystem
 from ..systems._response import Response
 from ._features import Features
 
-State = TypeVar("State", bound="HasCore")
-AnyController = TypeVar("AnyController", bound=Controller[Any])
 Filter = Float[Array, "memory du channels"]
 Filters = Float[Array, "n memory du channels"]
 
@@ -136,7 +134,7 @@ class Played(NamedTuple):
     response: Float[Array, " states"]  # The same for the model.
 
 
-class DRC(Controller[State]):
+class DRC[State: HasCore](Controller[State]):
     """u = nominal(y) + sum_i M[i] omega[t - i]. Build one with `drc_ons`, `drc` or `gpc`.
 
     omega is what the nominal controller would have seen without the extra input. The state's
@@ -412,7 +410,7 @@ class PlainDRC(DRC[DRCState]):
         return jnp.zeros(self.shape, self.signature.dtype) if self.initial is None else self.initial
 
 
-def with_responses(controller: AnyController) -> AnyController:
+def with_responses[AnyController: Controller[Any]](controller: AnyController) -> AnyController:
     """With the loop of each DRC inside worked out now, and not in every step."""
     is_plain = lambda node: isinstance(node, PlainDRC)
     resolved = lambda node: (

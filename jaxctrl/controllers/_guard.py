@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from ..core._controller import Controller
 from ..core._linalg import Scalar
 from ..core._stages import Stage
 from ..core._status import GuardStatus
-from ._drc import DRC, AnyController, DRCState, Filter, Filters, Learned, PlainDRC, Played, Rounds
+from ._drc import DRC, DRCState, Filter, Filters, Learned, PlainDRC, Played, Rounds
 from ._monitor import Monitor, Sizes
 from ._tolerances import BUILDUP_POWER, WINDOW
 
@@ -99,7 +100,9 @@ class Guard(DRC[GuardState]):
         return total_effect * (1 if self.slowness is None else self.slowness**BUILDUP_POWER)
 
 
-def listening(controller: AnyController, steps: int | None, default: int) -> AnyController:
+def listening[AnyController: Controller[Any]](
+    controller: AnyController, steps: int | None, default: int
+) -> AnyController:
     """The controller, listening for `steps`. If None, guards that set none get `default`."""
     is_guard = lambda node: isinstance(node, Guard)
 

@@ -4,7 +4,7 @@ A file's arrays are named `.path` for a leaf, `dtype.path` for the name of a dty
 files lack, and `controller:name` for a setting. Format 1 has only the first kind.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from ..core._controller import Controller, as_controller
 from ..core._files import FilePath, load_versioned, save_arrays
 from ._settings import Settings, first_difference, settings_of
 from ._state_names import migrated, named_leaves
-
-T = TypeVar("T")
 
 _SETTING = "controller:"
 _KEY = "key:"  # Before the name of a random key's implementation.
@@ -35,7 +33,7 @@ def save_state(path: FilePath, state: object, *, controller: Controller[Any] | N
     write_state(path, state, _settings_if_given(controller))
 
 
-def load_state(path: FilePath, like: T, *, controller: Controller[Any] | None = None) -> T:
+def load_state[T](path: FilePath, like: T, *, controller: Controller[Any] | None = None) -> T:
     """Read what `save_state` wrote, or raise `ValueError` if it is another controller's state.
 
     Args:
@@ -68,7 +66,7 @@ def write_state(path: FilePath, state: object, settings: Settings) -> None:
     save_arrays(path, arrays)
 
 
-def read_state(path: FilePath, like: T, settings: Settings) -> T:
+def read_state[T](path: FilePath, like: T, settings: Settings) -> T:
     version, arrays = load_versioned(path)
     refusal = f"{path} holds another controller's state"
     stored = {

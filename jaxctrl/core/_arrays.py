@@ -128,7 +128,7 @@ def as_sample(value: Values, name: str) -> Array | np.ndarray:
         and math.hypot(*value.tolist()) < 3e38
     ):
         return value  # The usual cases, in a fifth of the time.
-    if isinstance(value, float | np.float32) and abs(value) < 3e38:
+    if isinstance(value, float | np.floating) and abs(float(value)) < 3e38:
         return np.array(value)
     if is_traced(value):
         return as_array(value, name)

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -25,9 +25,6 @@ from ._context import Context
 from ._cost import Cost, Schedule, check_cost
 from ._status import GuardStatus, StepInfo
 
-State = TypeVar("State")
-Method = TypeVar("Method")
-
 STEP_METHODS = "inform", "act", "update"
 
 
@@ -39,7 +36,7 @@ class Signature(NamedTuple):
     dtype: np.dtype
 
 
-class Controller(eqx.Module, Generic[State]):
+class Controller[State](eqx.Module):
     """A feedback law. Subclass it and define `init`, `act` and `update`.
 
     The module holds only settings. What changes from step to step is in the state: a pytree of
@@ -228,7 +225,7 @@ def as_state(state: PyTree, dtype: DTypeLike) -> PyTree:
     return jax.tree.map(as_leaf, state)
 
 
-def compiled_act(act: Method) -> Method:
+def compiled_act[Method](act: Method) -> Method:
     """For the `act` of a controller with a signature: check y, and run compiled from Python too."""
     method: Any = act
 
@@ -241,7 +238,7 @@ def compiled_act(act: Method) -> Method:
     program = compiled(checked, jax.jit)
 
     @functools.wraps(method)
-    def call(self: Controller[State], state: State, y: Values) -> tuple[Array, State]:
+    def call[State](self: Controller[State], state: State, y: Values) -> tuple[Array, State]:
         arguments = packed_once(self), state, as_sample(y, "the measurement y")
         u, changed = checked(*arguments) if is_skipping() else program(*arguments)
         return u, with_changes(state, changed)
@@ -249,7 +246,7 @@ def compiled_act(act: Method) -> Method:
     return quick_method(call)  # pyright: ignore[reportReturnType]
 
 
-def compiled_update(update: Method) -> Method:
+def compiled_update[Method](update: Method) -> Method:
     """The same for `update`, which always receives a `Schedule`."""
     method: Any = update
 
@@ -262,7 +259,7 @@ def compiled_update(update: Method) -> Method:
     program = compiled(checked, jax.jit)
 
     @functools.wraps(method)
-    def call(
+    def call[State](
         self: Controller[State], state: State, u_applied: Values, cost: Cost | Schedule
     ) -> object:
         check_cost(cost)

@@ -175,7 +175,7 @@ class _Run:
         reports_guard = not set(plan.save).isdisjoint(GuardStatus._fields)
         self.stepper = Stepper(task, controller, self.cost, self.review, reports_guard)
         self.take_block = None
-        self.student = None
+        self.student: Any = None
         if plan.route.learns_afterwards:
             assert isinstance(controller, DRC)
             self.student = (

@@ -65,8 +65,7 @@ class Stepper:
             y = outcome.v[: self.task.plant.dy]
             return after, (outcome, entry(drc.lessons(loop.controller, inputs.times, y), 0))
 
-        drc = self.controller
-        assert isinstance(drc, DRC)
+        drc: Any = self.controller
         before = loop.controller.core
         idle = loop._replace(controller=loop.controller.with_core(before.without_learner()))
         after, (outcome, lessons) = scan_in_one_kernel(play, idle, steps)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,8 +14,6 @@ from ._checkpoints import Batch, Checkpoints, Claim, read_batch, read_claim
 from ._layout import Layout, Output, Table
 from ._resume import has_coordinates, misfit
 from ._storage import load_results, role_attrs, roles_in_format_1, widened
-
-T = TypeVar("T")
 
 
 def load_sweep(folder: FilePath, **axes: Any) -> xr.Dataset:
@@ -90,7 +88,7 @@ def load_sweep(folder: FilePath, **axes: Any) -> xr.Dataset:
     return _marked(results, table.done.reshape(layout.shape))
 
 
-def _readable(read: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
+def _readable[T](read: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
     found = []
     for path in paths:
         try:

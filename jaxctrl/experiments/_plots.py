@@ -173,7 +173,7 @@ def plot_sweep(
     )
     ax.figure.colorbar(image, ax=ax, label=_literal(value))
     failures = grid(results.failed, xr.DataArray.sum)
-    for row, column in np.argwhere(failures):
+    for row, column in np.argwhere(failures).tolist():
         ax.text(
             column,
             row,

@@ -6,13 +6,11 @@ Each of them must make the same calls in the same order.
 import hashlib
 import pickle
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-T = TypeVar("T")
 
 
 class _Failure(NamedTuple):
@@ -22,7 +20,7 @@ class _Failure(NamedTuple):
     refusal: bool
 
 
-def in_every_process(action: Callable[[], T]) -> list[T]:
+def in_every_process[T](action: Callable[[], T]) -> list[T]:
     """What `action` returns in each process.
 
     If it raises in one, it raises in all, so that none is left waiting.

@@ -101,7 +101,7 @@ def spread_sample(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     axes = list(zip(worth, np.unravel_index(candidates, shape), strict=True))
     chosen = []
     for _ in range(SAMPLE):
-        gain = np.sum([values[positions] for values, positions in axes], 0)
+        gain = np.stack([values[positions] for values, positions in axes]).sum(0)
         gain[chosen] = -1
         chosen.append(gain.argmax())
         for values, positions in axes:

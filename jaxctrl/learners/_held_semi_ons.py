@@ -167,7 +167,7 @@ class HeldSemiONS(Learner[HeldSemiONSState]):
         H = losses.matrix.reshape(count * p, d)
         v = losses.offset + (H @ params.ravel()).reshape(count, p)
 
-        def factors(loss: AffineLoss, v: Float[Array, " p"]) -> Float[Array, "p k+1"]:
+        def factors(loss: AffineLoss, v: Float[Array, " p"]) -> Float[Array, "p columns"]:
             """What H is multiplied by, for the metric's rows and for the gradient."""
             columns = loss.matrix[:, d - k :]
             if self.weighted:

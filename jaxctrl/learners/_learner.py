@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,7 +17,6 @@ from ..core._status import StepInfo, as_info
 from ..domains._domain import Domain
 from ._cadence import Cadence
 
-State = TypeVar("State")
 Params = Float[Array, "*shape"]
 Loss = Callable[[Array], Array]  # From parameters to one number.
 
@@ -99,7 +98,7 @@ class Updates(NamedTuple):
         return jnp.concatenate([first[None], self.path[:-1]])
 
 
-class Learner(eqx.Module, Generic[State]):
+class Learner[State](eqx.Module):
     """An online learner. Subclass it and define `init` and `update`.
 
     The other hooks pass through to any learners among the fields, so a wrapper that only forwards
@@ -216,7 +215,7 @@ class Learner(eqx.Module, Generic[State]):
         return [node for node in jax.tree.leaves(self, self._wraps) if self._wraps(node)]
 
 
-def take_rounds(
+def take_rounds[State](
     learner: Learner[State], state: State, params: Params, losses: PyTree, domain: Domain
 ) -> Updates:
     """`update` for a stack of one loss, which is always exact, and otherwise `update_many`."""
@@ -226,7 +225,7 @@ def take_rounds(
 
 
 @precise
-def one_by_one(
+def one_by_one[State](
     learner: Learner[State], state: State, params: Params, losses: PyTree, domain: Domain
 ) -> Updates:
     """The definition of `update_many`."""

@@ -62,7 +62,7 @@ class Background:
         self._latency = cadence.latency
         self._shape = cadence.latency, row_size(controller)
         self._dtype = controller.signature.dtype
-        self._study = compiled(self._studied, jax.jit)
+        self._study: Any = compiled(self._studied, jax.jit)
         self._work = with_callers_settings(self._worked)
 
     def start(self, state: DRCState, steps: int) -> None:

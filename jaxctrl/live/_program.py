@@ -135,11 +135,15 @@ class Program:
 
     def _input(self, t: Int[Array, ""], state: PyTree, y: Array) -> Array:
         u, _ = self._acted(t, state, y)
-        return jnp.where(jnp.isfinite(u), jnp.clip(u, *self._limits), jnp.nan)
+        lower, upper = self._limits
+        return jnp.where(jnp.isfinite(u), jnp.clip(u, lower, upper), jnp.nan)
 
     def _first_input(self, vector: Array, apart: list[Array]) -> Array:
-        y = vector[self._ends[0] : self._ends[1]]
-        return in_one_kernel(lambda: self._input(*self._packing.unpack(vector, apart), y))
+        def first_input() -> Array:
+            t, state = self._packing.unpack(vector, apart)
+            return self._input(t, state, vector[self._ends[0] : self._ends[1]])
+
+        return in_one_kernel(first_input)
 
     def _guard_status(self, vector: Array, apart: list[Array]) -> GuardStatus | None:
         return self._controller.guard_status(self._packing.unpack(vector, apart)[1])

@@ -93,7 +93,9 @@ class DrivenLine(_Line):
             after = self.push(state, idle)
             return divide(after, norm(after)), norm(after)
 
-        start = np.random.default_rng(0).normal(size=len(self.zero_state())).astype(idle.dtype)
+        start = jnp.asarray(
+            np.random.default_rng(0).normal(size=len(self.zero_state())), idle.dtype
+        )
         _, growths = in_one_kernel(lambda: lax.scan(step, start, length=2 * self._horizon))
         return jnp.exp(jnp.log(growths[self._horizon :]).mean())
 

@@ -3,7 +3,6 @@ matters.
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from jaxtyping import Array, Float
 from .._backend import is_traced
 from ..core._arrays import Values, as_array
 
-T = TypeVar("T")
 RoundOff = Float[Array, " entries"]
 
 
@@ -61,7 +59,7 @@ def restored(matrices: Sequence[Array], round_off: RoundOff | None) -> list[Arra
     ]
 
 
-def unrounded(tree: T) -> T:
+def unrounded[T](tree: T) -> T:
     """With every plant and linear controller in it as float64 would have had it.
 
     Cast it to float64 first.

@@ -52,7 +52,7 @@ def _tapered(signal: Signal) -> Signal:
 
 def _prominence(signal: Signal) -> Signal:
     """The power at each frequency, over the median power around it."""
-    power = abs(np.fft.rfft(_tapered(signal), _OVERSAMPLING * len(signal))) ** 2
+    power = np.abs(np.fft.rfft(_tapered(signal), _OVERSAMPLING * len(signal))) ** 2
     usual = scipy.ndimage.median_filter(power[::_OVERSAMPLING], 2 * _AROUND + 1, mode="mirror")
     usual = np.repeat(usual, _OVERSAMPLING)[: len(power)]
     return power / (usual + len(signal) * RESOLUTION**2)
