@@ -5,6 +5,7 @@ nav:
   - index.md
   - concepts.md
   - settings.md
+  - held.md
   - experiments.md
   - live.md
   - variants.md

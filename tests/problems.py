@@ -75,7 +75,7 @@ def by_hand(task, controller, run, key=None):
     return np.array(inputs), state
 
 
-def quick_only(cases, is_quick):
+def quick_only(cases, is_quick, unpacked=False):
     """Test parameters, of which the others run with the slow tests."""
     marks = [pytest.mark.slow, pytest.mark.unoptimised]
-    return [pytest.param(case, marks=[] if is_quick(case) else marks) for case in cases]
+    return [pytest.param(*(case if unpacked else [case]), marks=[] if is_quick(case) else marks) for case in cases]

@@ -42,6 +42,8 @@ def explorer(key=3):
 LIVE = {
     "live": (lambda **settings: jc.Live(problems.controller(**settings), problems.cost(), listen=0), 100),
     "explorer": (explorer, 300),
+    # Saved between an update and its switch.
+    "held": (lambda: jc.Live(problems.controller(memory=161, update_every=50), problems.cost(), listen=0), 110),
 }
 
 

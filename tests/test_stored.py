@@ -48,8 +48,14 @@ def as_stored(number):
     return dict(back_off=False) if number == 1 else {}
 
 
-@pytest.mark.parametrize("number", FORMATS)
-@pytest.mark.parametrize("kind", ["live", pytest.param("explorer", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "number"),
+    problems.quick_only(
+        [(kind, number) for kind in study.LIVE for number in FORMATS if (kind, number) != ("held", 1)],
+        lambda case: case[0] == "live",
+        unpacked=True,
+    ),
+)
 def test_live_states(kind, number):
     build, steps = study.LIVE[kind]
     unbroken = build(**as_stored(number)) if kind == "live" else build()

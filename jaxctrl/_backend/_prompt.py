@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 from jaxlib.xla_client import make_cpu_client
 from jaxtyping import Array, PyTree
 
@@ -46,8 +46,8 @@ def _moved[T](tree: T, put: Callable[[np.ndarray], Array]) -> T:
     return jax.tree.map(move, tree)
 
 
-def _place() -> SingleDeviceSharding | None:
-    return SingleDeviceSharding(_device()) if on_cpu() else None
+def _place() -> Sharding | None:
+    return make_single_device_sharding(_device()) if on_cpu() else None
 
 
 @functools.cache

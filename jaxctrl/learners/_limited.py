@@ -16,15 +16,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._backend import if_any_lane, precise
+from .._backend import if_any_lane, precise, rarely
 from ..core._arrays import divide, norm
 from ..core._linalg import Scalar, Vector
 from ..core._status import StepInfo, as_info
 from ..domains._convex_set import Jacobian, Point
 from ..domains._domain import Domain, Projection
 from ..domains._metrics import Diagonal, Metric
+from ._held import held_path
 from ._learner import Learner, Params, Updates
 
+_HELD_CUTS = 32  # Steps towards the limits in a held update, which stands for many rounds.
 _POWER_ITERATIONS = 2  # The step is stable if the estimate is at least half of the truth.
 
 
@@ -53,19 +55,39 @@ class Limited(Learner[LimitedState]):
     def update(
         self, state: LimitedState, params: Params, loss: Any, domain: Domain
     ) -> tuple[Params, LimitedState, StepInfo]:
-        cutting = _Cutting(domain, self.limits)
-        iterate, inner, info = self.inner.update(state.inner, state.iterate, loss, cutting)
-        params, info = self._scaled(iterate, as_info(info))
+        iterate, inner, info = self.inner.update(
+            state.inner, state.iterate, loss, self._cutting(domain)
+        )
+        scaled = lambda: self._scaled(iterate, as_info(info))
+        if self.holds:  # Evaluating the limits takes far longer than a held step.
+            params, info = rarely((iterate != state.iterate).any(), scaled, (params, as_info(info)))
+        else:
+            params, info = scaled()
         return params, LimitedState(inner, iterate), info
 
     @precise
     def update_many(
         self, state: LimitedState, params: Params, losses: PyTree, domain: Domain
     ) -> Updates:
-        cutting = _Cutting(domain, self.limits)
-        updates = Updates(*self.inner.update_many(state.inner, state.iterate, losses, cutting))
-        path, info = jax.vmap(self._scaled)(updates.path, updates.info)
-        return Updates(path, LimitedState(updates.state, updates.path[-1]), info, updates.exact)
+        updates = Updates(
+            *self.inner.update_many(state.inner, state.iterate, losses, self._cutting(domain))
+        )
+        after = LimitedState(updates.state, updates.path[-1])
+        if not self.holds:
+            path, info = jax.vmap(self._scaled)(updates.path, updates.info)
+            return Updates(path, after, info, updates.exact)
+
+        count = len(updates.path)
+        moved = (updates.path != state.iterate[None]).reshape(count, -1).any(1)
+        scaled = lambda: self._scaled(after.iterate, StepInfo.quiet())
+        last, report = rarely(moved[-1], scaled, (params, StepInfo.quiet()))
+        info = updates.info._replace(projected=updates.info.projected | (moved & report.projected))
+        return Updates(
+            held_path(params, last, count), after, info, updates.exact & ~moved[:-1].any()
+        )
+
+    def _cutting(self, domain: Domain) -> Domain:
+        return _Cutting(domain, self.limits, _HELD_CUTS if self.holds else 1)
 
     def _scaled(self, iterate: Params, info: StepInfo) -> tuple[Params, StepInfo]:
         worst = self.limits(iterate).max()
@@ -78,6 +100,7 @@ class _Cutting(Domain):
 
     domain: Domain
     limits: Limits
+    cuts: int = eqx.field(static=True)
 
     @precise
     def nearest(
@@ -85,7 +108,11 @@ class _Cutting(Domain):
     ) -> Projection:
         def cut() -> tuple[Point, Vector]:
             euclidean = Diagonal(jnp.ones(point.size, point.dtype))
-            return _cut(self.limits, point, euclidean if metric is None else metric)
+            step = lambda point, _: _cut(
+                self.limits, point, euclidean if metric is None else metric
+            )
+            moved, multipliers = lax.scan(step, point, length=self.cuts)
+            return moved, multipliers.sum(0)
 
         exceeds = self._exceeds(point)
         moved, multiplier = if_any_lane(exceeds, cut, (point, jnp.zeros_like(point).ravel()))
