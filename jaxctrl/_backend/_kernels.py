@@ -101,7 +101,7 @@ def in_one_kernel[T](function: Callable[[], T]) -> T:
 
 
 def _evaluate(jaxpr: Jaxpr, *closed_over: Any) -> Sequence[Array]:
-    return jax.core.eval_jaxpr(jaxpr, closed_over)
+    return [jnp.asarray(result) for result in jax.core.eval_jaxpr(jaxpr, closed_over)]
 
 
 # Kernels need the library's compiler options, since by default XLA hands large sums to a library
