@@ -1,6 +1,6 @@
 """What the library knows of compilers and devices. No other room asks which it runs on."""
 
-from ._compiler import compiled, jit, precise
+from ._compiler import as_own_call, compiled, jit, precise
 from ._devices import (
     across_lanes,
     most_lanes,
@@ -64,6 +64,7 @@ __all__ = [
     "across_lanes",
     "after_prompt_calls",
     "any_lane",
+    "as_own_call",
     "at_once_if_known",
     "branch",
     "cast",

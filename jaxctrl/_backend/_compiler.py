@@ -29,6 +29,10 @@ _OPTIONS = (
 )
 CPU_OPTIONS = {name: value for name, value, until in _OPTIONS if jax.__version_info__ < until}
 
+# A CPU's products are in full float32 anyway, and asking for "highest" makes it sum them in order,
+# five times slower. Only a program that is sure to stay on the CPU is traced with this.
+_CPU_PRECISION = "default"
+
 _OWN_OPTIONS = ContextVar("own options", default=False)
 
 with jax.core.eval_context():
@@ -40,7 +44,21 @@ def precise[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        if jax.default_matmul_precision.value == _CPU_PRECISION and on_cpu():
+            return function(*args, **kwargs)
         with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def as_own_call[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """`precise`, for a program that will run where it is traced, and so may be tuned to it."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        tuned = on_cpu() and not is_unoptimised()
+        with jax.default_matmul_precision(_CPU_PRECISION if tuned else "highest"):
             return function(*args, **kwargs)
 
     return wrapped
@@ -72,7 +90,7 @@ def compiled[**P, T](
 ) -> Callable[P, T]:
     """`jit`, with full-precision products. Only an outermost call may choose compiler options."""
     plain = transform(precise(function))
-    tuned = transform(precise(function), compiler_options=CPU_OPTIONS)
+    tuned = transform(as_own_call(function), compiler_options=CPU_OPTIONS)
 
     def chosen(method: str, *args: object, **kwargs: object) -> Any:
         if not may_tune():

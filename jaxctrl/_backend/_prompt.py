@@ -15,13 +15,13 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxlib.xla_client import make_cpu_client
 from jaxtyping import Array, PyTree
 
-from ._compiler import CPU_OPTIONS, may_tune, on_cpu, own_options, precise
+from ._compiler import CPU_OPTIONS, as_own_call, may_tune, on_cpu, own_options
 
 
 def compiled_for[T](function: Callable[..., T], *examples: PyTree) -> Callable[..., T]:
     """`compiled` now, for arguments like these: NumPy arrays, or `for_prompt_calls`."""
     options = CPU_OPTIONS if may_tune() else {}
-    program = jax.jit(precise(function), compiler_options=options, out_shardings=_place())
+    program = jax.jit(as_own_call(function), compiler_options=options, out_shardings=_place())
     with own_options(bool(options)):
         jax.block_until_ready(program(*examples))
     return program

@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
-from .._backend import across_lanes, compiled, equations, must_take_turns, precise
+from .._backend import across_lanes, as_own_call, compiled, equations, must_take_turns, precise
 from ..core._arrays import as_host
 from ._axes import Axis, Group
 from ._batches import Arrays, batch_size_for
@@ -57,7 +57,7 @@ class Block:
         whole, others = jax.eval_shape(
             lambda *arrays: _pick(self.static, *arrays), self.stacked, first
         )
-        self.traced = precise(_point.trace)(self.static, whole, others, fn)
+        self.traced = as_own_call(_point.trace)(self.static, whole, others, fn)
         self.jaxpr: Jaxpr = self.traced.jaxpr.jaxpr
         self.returned: dict[str, Returned] = self.traced.out_info
 
