@@ -9,7 +9,7 @@ from ._devices import (
     sharing_devices,
     workers,
 )
-from ._kernels import in_one_kernel
+from ._kernels import in_one_kernel, kernel_or_else
 from ._lanes import (
     any_lane,
     branch,
@@ -27,6 +27,7 @@ from ._lanes import (
 )
 from ._lapack import Square, cholesky, eigh, inverse, lower_inverse, solve, solve_definite
 from ._layout import (
+    largest_size,
     product,
     standard_normal,
     stored,
@@ -53,7 +54,7 @@ from ._trees import (
     select,
     stack_of_one,
 )
-from ._tuning import BLOCK, fold_rounds, lifting_steps, prefers_rows
+from ._tuning import BLOCK, fold_rounds, lifting_steps, prefers_a_kernel, prefers_rows
 
 __all__ = [
     "BLOCK",
@@ -91,6 +92,8 @@ __all__ = [
     "jit",
     "jvp_of_arrays",
     "kept",
+    "kernel_or_else",
+    "largest_size",
     "lifting_steps",
     "lower_inverse",
     "map_lanes",
@@ -102,6 +105,7 @@ __all__ = [
     "per_lane",
     "platform_name",
     "precise",
+    "prefers_a_kernel",
     "prefers_rows",
     "product",
     "quick_method",

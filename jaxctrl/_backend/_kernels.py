@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from ._compiler import has_own_options, on_cpu
+from ._compiler import has_own_options, is_unoptimised, on_cpu
 from ._primitives import Flat, Jaxpr, Results, new_primitive, only, opened_jvp
 from ._programs import equations
 from ._trees import is_traced
@@ -98,6 +98,14 @@ def in_one_kernel[T](function: Callable[[], T]) -> T:
     """`function()`, as one kernel if it fits one."""
     traced = Traced(function)
     return traced.as_kernel() if traced.fits_a_kernel else traced()
+
+
+def kernel_or_else[T](function: Callable[[], T], usual: Callable[[], T]) -> T:
+    """`function()` where it can be a kernel, and otherwise `usual()`, which gives the same."""
+    if not on_cpu() or is_unoptimised():
+        return usual()
+    traced = Traced(function)
+    return Traced(usual).unless_tuned(traced.as_kernel) if traced.fits_a_kernel else usual()
 
 
 def _evaluate(jaxpr: Jaxpr, *closed_over: Any) -> Sequence[Array]:

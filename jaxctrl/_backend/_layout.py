@@ -1,15 +1,16 @@
 """Operations whose plain form XLA's CPU backend lays out badly."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ._lanes import is_skipping
+from ._lanes import is_skipping, when_batched
 from ._trees import select
+from ._tuning import BLOCK
 
 _FEW_TERMS = 9
 
@@ -54,6 +55,12 @@ def switch[T](flag: Bool[Array, ""], chosen: T, other: T) -> T:
     return select(stored(flag.astype(jnp.float32)) > 0, chosen, other)
 
 
+def largest_size(values: Float[Array, "steps size"]) -> Float[Array, ""]:
+    """abs(values).max(), for whole blocks. Maxima vectorise only from block to block."""
+    blocks = abs(values).reshape(len(values) // BLOCK, -1)
+    return functools.reduce(jnp.maximum, blocks).max()
+
+
 def standard_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
     """`jax.random.normal` in float32. Drawn flat, the same numbers come sooner."""
     return jax.random.normal(key, (math.prod(shape),), jnp.float32).reshape(shape)
@@ -80,18 +87,30 @@ def windows(
     """
     lags = len(history) + 1
     joined = jnp.concatenate([history, new])
-    backwards = jnp.moveaxis(joined[::-1], 0, axis - 1)
     if len(new) == 1:
-        return joined[1:], backwards[None]
+        return joined[1:], jnp.moveaxis(joined[::-1], 0, axis - 1)[None]
 
     # Laid out so, each window is one run of memory, and copying it vectorises.
     leading = new.shape[1:axis]
     trailing = new.shape[axis:]
     width = math.prod(trailing)
-    flat = stored(backwards.reshape(*leading, -1))
-    starts = width * np.arange(len(new), dtype=np.int32)[::-1]
-    lagged = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, lags * width, -1))(starts)
-    # With this second reader XLA stores `flat`, rather than gather each entry from its sources.
-    recent = flat[..., : (lags - 1) * width].reshape(*leading, lags - 1, *trailing)
-    history = jnp.moveaxis(recent, axis - 1, 0)[::-1]
+    joined = lax.optimization_barrier(joined.reshape(len(joined), math.prod(leading), width))
+    rows = lax.optimization_barrier(joined[::-1].swapaxes(0, 1).reshape(joined.shape[1], -1))
+    runs = functools.partial(_runs, count=len(new), stride=width, length=lags * width)
+    lagged = when_batched(lambda rows: runs(rows[None])[0], runs)(rows)
+    history = joined[len(new) :].reshape(history.shape)
     return history, lagged.reshape(len(new), *leading, lags, *trailing)
+
+
+def _runs(
+    rows: Float[Array, "lanes rows entries"], count: int, stride: int, length: int
+) -> Float[Array, "lanes count rows length"]:
+    """Of each row, `count` runs that begin `stride` apart, the last first.
+
+    One flat gather has the lanes in front, where `vmap`'s would have to be transposed.
+    """
+    firsts = jnp.arange(0, rows.size, rows.shape[2], jnp.int32).reshape(len(rows), 1, -1)
+    starts = firsts + stride * jnp.arange(count, dtype=jnp.int32)[None, ::-1, None]
+    flat = rows.ravel()
+    runs = jax.vmap(lambda start: lax.dynamic_slice_in_dim(flat, start, length))(starts.ravel())
+    return runs.reshape(*starts.shape, length)

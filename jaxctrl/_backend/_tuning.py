@@ -34,3 +34,8 @@ def fold_rounds(rounds: int, rows: int, parameters: int) -> int:
 def prefers_rows(rows: int, parameters: int) -> bool:
     """Whether many lanes are quickest one row at a time, with no LAPACK call."""
     return parameters <= 32 and rows <= 8
+
+
+def prefers_a_kernel(rounds: int, rows: int, parameters: int) -> bool:
+    """Whether one lane is quickest one row at a time in a kernel, as while it fits the cache."""
+    return rounds > 1 and rows <= 8 and parameters <= 80

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._backend import rarely
+from .._backend import largest_size, rarely
 from ..core._controller import Controller
 from ..core._cost import Schedule
 from ..core._linalg import Scalar
@@ -108,7 +108,7 @@ class Review:
         return before._replace(**loop._asdict(), **reviewed), signals | guard._asdict()
 
     def scale(self, before: LoopState, steps: Steps, stages: Stage) -> Float[Array, ""]:
-        on_state = jnp.maximum(abs(steps.w).max(), abs(self.task.plant.x0).max())
+        on_state = jnp.maximum(largest_size(steps.w), abs(self.task.plant.x0).max())
         causes = [self.gain * on_state, abs(steps.e).max(), abs(stages.target).max()]
         return lax.stop_gradient(jnp.fmax(before.scale, jnp.stack(causes).max()))
 

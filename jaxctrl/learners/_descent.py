@@ -6,7 +6,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from .._backend import fold_rounds, is_skipping, map_lanes, prefers_rows, transposed, when_batched
+from .._backend import (
+    fold_rounds,
+    is_skipping,
+    kernel_or_else,
+    map_lanes,
+    prefers_a_kernel,
+    prefers_rows,
+    transposed,
+    when_batched,
+)
 from ..core._arrays import divide
 from ..core._linalg import Vector
 from ..core._stages import Stage
@@ -41,8 +50,16 @@ def descend(V: Factor, z: Vector, rows: Rows, residuals: Residual) -> Descent:
     _, p, d = rows.shape
     if is_skipping():  # A step that is to be one kernel cannot factor a matrix.
         return _by_rows(V, z, rows, residuals)
-    lanes = jax.vmap(_by_rows) if prefers_rows(p, d) else map_lanes(_by_folds)
-    return when_batched(_by_folds, lanes)(V, z, rows, residuals)
+    if prefers_rows(p, d):
+        return when_batched(_lane_by_lane, jax.vmap(_by_rows))(V, z, rows, residuals)
+    return _lane_by_lane(V, z, rows, residuals)
+
+
+def _lane_by_lane(V: Factor, z: Vector, rows: Rows, residuals: Residual) -> Descent:
+    by_folds = lambda: when_batched(_by_folds, map_lanes(_by_folds))(V, z, rows, residuals)
+    if not prefers_a_kernel(*rows.shape):
+        return by_folds()
+    return kernel_or_else(lambda: _by_rows(V, z, rows, residuals), by_folds)
 
 
 def _by_rows(V: Factor, z: Vector, rows: Rows, residuals: Residual) -> Descent:
