@@ -40,9 +40,9 @@ def release_compiled_programs():
 
 @pytest.fixture(autouse=True)
 def strict_and_quick_to_compile(request):
-    """Quick tests spend their time compiling. Most slow ones run the code as users do."""
+    """Most tests spend their time compiling. Those marked `optimised` compile as users do."""
     quick = "slow" not in request.keywords
     strict = quick and "lenient" not in request.keywords
-    jax.config.update("jax_disable_most_optimizations", quick or "unoptimised" in request.keywords)
+    jax.config.update("jax_disable_most_optimizations", "optimised" not in request.keywords)
     jax.config.update("jax_numpy_dtype_promotion", "strict" if strict else "standard")
     jaxtyping.config.update("jaxtyping_disable", not strict)

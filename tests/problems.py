@@ -77,5 +77,5 @@ def by_hand(task, controller, run, key=None):
 
 def quick_only(cases, is_quick, unpacked=False):
     """Test parameters, of which the others run with the slow tests."""
-    marks = [pytest.mark.slow, pytest.mark.unoptimised]
+    marks = [pytest.mark.slow]
     return [pytest.param(*(case if unpacked else [case]), marks=[] if is_quick(case) else marks) for case in cases]

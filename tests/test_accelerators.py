@@ -48,7 +48,6 @@ def regrets(A, radius, memory, seeds):
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_whole_experiment_lowers_for_accelerators_at_full_precision(platform, backend):
     with tuned_for(backend):
         experiment = jax.jit(lambda A: regrets(A, 1.0, 4, seeds=3))
@@ -57,6 +56,7 @@ def test_a_whole_experiment_lowers_for_accelerators_at_full_precision(platform, 
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_program_for_accelerators_gives_the_cpus_results():
     def results(backend):
         with tuned_for(backend):

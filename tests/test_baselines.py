@@ -33,7 +33,6 @@ def test_first_order_drc_needs_no_tuning_at_any_scale():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_spectral_features_and_a_bias_act_as_stated():
     basis = np.asarray(jc.spectral_basis(4, 24))
     entries = [2 / (n**3 - n) for n in range(2, 49)]

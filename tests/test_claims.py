@@ -54,6 +54,7 @@ def test_the_full_matrix_learner_gains_from_a_low_rank(sizes):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_tuning_lowers_the_cost_on_unseen_seeds():
     build = lambda step_size: jc.drc(problems.plant(), problems.cost(), jc.GradientDescent(step_size), memory=2)
     tuned = jc.tune(problems.task(), build, {"step_size": 1e-3}, steps=128, seeds=2, iterations=30)
@@ -63,6 +64,7 @@ def test_tuning_lowers_the_cost_on_unseen_seeds():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_worst_disturbance_is_bounded_and_has_the_regret_claimed():
     plant = jc.LinearSystem(0.8, 1.0)
     controller = jc.drc(plant, problems.cost(), nominal=jc.static_feedback(0.0), memory=2, back_off=False)
@@ -74,6 +76,7 @@ def test_the_worst_disturbance_is_bounded_and_has_the_regret_claimed():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_demonstrations():
     assert findings("tune", {})[0][0] < 0.5 and findings("worst-case", {})[0][0] > 3
     ours, *theirs = findings("duct", {})[0]
@@ -81,6 +84,7 @@ def test_the_demonstrations():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_drc_ons_has_an_eighth_of_the_regret_of_the_best_gradient_descent():
     plant, cost = jc.LinearSystem(0.8, 1.0), jc.Quadratic(1.0, 1.0)
     learners = {f"{a}/sqrt(t)": jc.GradientDescent(a) for a in np.geomspace(1e-3, 0.064, 7)}
@@ -96,6 +100,7 @@ def test_drc_ons_has_an_eighth_of_the_regret_of_the_best_gradient_descent():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_command_prints_a_table_and_writes_a_figure(tmp_path):
     (tmp_path / "results").mkdir()
     (tmp_path / "results" / "regret.png").write_text("earlier")

@@ -79,7 +79,6 @@ def test_plots_draw_the_data_and_keep_names_as_text(results):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_an_adversarys_disturbances_are_replayed_for_each_rival():
     task = jc.Task(
         problems.plant(), problems.cost(), jc.Gaussian(0.1) + jc.Adversary(lambda seen: jax.numpy.cos(seen.x))
@@ -100,7 +99,6 @@ def test_long_float32_sums_stay_accurate():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_long_tracking_run_costs_what_simulate_says(float32):
     cost = jc.Quadratic(1.0, 0.01, reference=jc.Sinusoid(50))
     task, controller = (jc.Task(problems.plant(), cost, jc.Gaussian(0.01)), jc.drc_ons(problems.plant(), cost))

@@ -189,6 +189,7 @@ class Harmonics(jc.Source):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("float32")
+@pytest.mark.optimised
 def test_plain_python_fields_work_in_every_kind_of_class():
     def totals(cost, process, domain):
         task = jc.Task(problems.plant(), cost, process)
@@ -290,7 +291,6 @@ class Weighted(jc.Cost):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_cost_may_hold_arrays():
     def total(cost):
         task = eqx.tree_at(lambda task: task.cost, problems.task(), cost)

@@ -170,6 +170,7 @@ def test_a_fast_analogue_filter_keeps_its_poles_and_gain_when_sampled(order, x64
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_long_interval_is_summed_accurately_and_in_little_memory():
     task, steps = (jc.Task(jc.LinearSystem(0.0, 1.0, x0=0.3), problems.cost(), jc.Constant(0.3)), 30_000_003)
     run = jax.jit(lambda: jc.simulate(task, IDLE(task), steps=steps, every=10_000_001).cost).lower().compile()

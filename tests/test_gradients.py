@@ -37,7 +37,6 @@ def assert_matches_differences(function, point, forward):
 
 @pytest.mark.parametrize("both_modes", [True])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_regret_through_the_projection_the_riccati_equations_and_hindsight(both_modes):
     def regret(p):
         plant, cost = jc.LinearSystem(p["A"], p["B"], p["C"]), jc.Quadratic(p["Q"], p["R"])
@@ -98,7 +97,6 @@ def test_every_learner_has_finite_derivatives_after_a_zero_gradient(name):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_the_gradient_of_a_batch_of_plants_is_the_batch_of_gradients():
     controller, (A, B, C) = problems.controller(memory=2), jax.tree.leaves(problems.plant())[:3]
 
@@ -161,7 +159,6 @@ QUICK = "roots at a tie", "riccati", "projection"
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in TWICE]
 )
 def test_second_derivatives(name):
-    jax.config.update("jax_disable_most_optimizations", True)
     function = jax.jit(TWICE[name])
     below, at, above = (function(0.9 + change) for change in (-1e-4, 0, 1e-4))
     slope, curvature = jax.jit(jax.value_and_grad(jax.grad(function)))(0.9)

@@ -133,6 +133,7 @@ def swelling_task(steps, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("x64", "listen"), [(False, 0), (True, 70)])
+@pytest.mark.optimised
 def test_it_acts_alike_in_every_interface(x64, listen):
     with jax.enable_x64(x64):
         task, controller = swelling_task(600), problems.controller(memory=2, listen=listen)
@@ -262,7 +263,6 @@ class TestItStaysOutOfTheWay:
         assert total(1e5) == pytest.approx(total(1.0), rel=0.05)
 
     @published.needs_data
-    @pytest.mark.unoptimised
     @pytest.mark.timeout(1200)
     def test_the_published_plants(self):
         ratios = []
@@ -295,6 +295,7 @@ def wrong_plant(rng, kind, A, B, C):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("float32")
+@pytest.mark.optimised
 def test_wrong_models():
     rng, cost, outcomes = np.random.default_rng(7), jc.Quadratic(1.0, 0.01), []
     kinds = ["entries", "gain", "entries", "delay", "entries", "resonance"]

@@ -17,8 +17,6 @@ import jaxctrl as jc
 from jaxctrl.learners._cadence import cadence_of
 from jaxctrl.learners._shifts import from_last_lag
 
-compiling = pytest.mark.slow, pytest.mark.unoptimised
-
 
 def filters(controller, steps, scale=lambda t: 1.0, cost=None):
     """The filter after each step of a loop around the example plant."""
@@ -49,8 +47,8 @@ def unguarded(**settings):
     "settings",
     [
         dict(),
-        pytest.param(dict(basis=np.random.default_rng(0).normal(size=(3, 7))), marks=compiling),
-        pytest.param(dict(bias=True, horizon=30), marks=compiling),
+        pytest.param(dict(basis=np.random.default_rng(0).normal(size=(3, 7))), marks=pytest.mark.slow),
+        pytest.param(dict(bias=True, horizon=30), marks=pytest.mark.slow),
     ],
     ids=lambda settings: "-".join(settings) or "lags",
 )
@@ -76,7 +74,6 @@ def test_the_sum_from_its_last_lag(forgetting, rng):
 @pytest.mark.parametrize("cost", ["changing", "convex"])
 @pytest.mark.parametrize("forgetting", [None, 0.95])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_an_update_is_one_projected_newton_step(cost, forgetting, rng):
     """Against dense NumPy, on losses that are handed to the learner itself."""
     steps, every, taps, ridge = 24, 6, 3, 2.0
@@ -122,7 +119,6 @@ def test_auto_waits_about_an_eighth_and_a_restart_shortens_that():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_forgetting_caps_the_interval():
     assert set(np.diff(changes(filters(unguarded(update_every="auto", forgetting=0.99), 1500))[-20:])) == {32}
 
@@ -134,7 +130,6 @@ def test_the_latency_grows_with_the_square_of_a_large_filters_size():
 
 @pytest.mark.parametrize(("every", "first"), [(5, 32), (50, 50)])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_large_filter_is_played_after_its_latency(every, first):
     every_step = filters(unguarded(memory=161, regularizer=50.0), 200)
     held = filters(unguarded(memory=161, regularizer=50.0, update_every=every), 200)
@@ -172,7 +167,6 @@ def test_any_other_learner_goes_on_learning_while_its_filter_is_held(name):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_wrappers():
     path = lambda learner: filters(jc.drc(problems.plant(), problems.cost(), learner, update_every=8), 40)
     assert_allclose(path(manual.Counting(jc.SemiONS())), path(jc.SemiONS()), atol=1e-12)
@@ -197,7 +191,6 @@ def test_a_bad_interval_is_refused(bad):
 
 @pytest.mark.usefixtures("float32")
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_it_learns_at_any_scale_after_a_silence_and_from_one_tone():
     """One tone leaves most directions of a long filter with nothing but round-off."""
     steps = 30_000
@@ -216,7 +209,6 @@ def test_it_learns_at_any_scale_after_a_silence_and_from_one_tone():
 
 @pytest.mark.parametrize("error", [0.0, 0.05])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_gradients_match_differences(error):
     plant = problems.plant()
     model = jc.LinearSystem(plant.A, (1 + error) * plant.B, plant.C)
@@ -234,7 +226,6 @@ def test_gradients_match_differences(error):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_an_unknown_plant_and_variants():
     task, plant = problems.task(), problems.plant()
     idle, stronger = jc.static_feedback(0.0), jc.LinearSystem(plant.A, 1.3 * plant.B, plant.C)
@@ -249,7 +240,6 @@ def test_an_unknown_plant_and_variants():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("float32")
 @published.needs_data

@@ -83,7 +83,6 @@ def test_a_cost_without_curvature_needs_a_radius():
 
 @pytest.mark.parametrize("quiet", [0, 41])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_several_channels_agree_with_dense_least_squares_even_on_fewer_steps_than_lags(quiet):
     rng, steps, shape = np.random.default_rng(1), 45, (6, 2, 2)
     plant, Q = (jc.LinearSystem(*oracles.random_plant(rng, 3, 2, 2, 0.7)), np.array([[2.0, 0.5], [0.5, 1.0]]))

@@ -38,7 +38,6 @@ def test_its_loop_is_that_of_its_matrices():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_runs_regret_and_designs_are_those_of_its_matrices():
     def results(plant):
         task = jc.Task(plant, COST, jc.Gaussian(0.1) + jc.Sinusoid(20).through(plant.B), jc.Gaussian(0.05))
@@ -53,6 +52,7 @@ def test_runs_regret_and_designs_are_those_of_its_matrices():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_response_too_long_for_a_matrix_runs_with_regret():
     taps = 0.999 ** np.arange(20_000) * np.cos(0.5 * np.arange(20_000)) / 100 + np.eye(1, 20_000)[0]
     plant = jc.LinearSystem.from_impulse_response(taps, delay=1)

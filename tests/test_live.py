@@ -18,7 +18,6 @@ def test_limits_and_the_applied_input_give_what_simulate_gives():
 
 @pytest.mark.usefixtures("float32")
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_it_survives_bad_input_and_continues_exactly_from_a_file(tmp_path):
     first, second = (jc.Live(problems.controller(), problems.cost()) for _ in range(2))
     x = drive(first, np.zeros(2), range(100))[0]
@@ -50,7 +49,6 @@ def test_it_survives_bad_input_and_continues_exactly_from_a_file(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_another_plants_state_is_refused_and_nothing_is_lost(tmp_path):
     live = jc.Live(problems.controller(), problems.cost())
     drive(live, np.zeros(2), range(10))
@@ -99,6 +97,7 @@ def large_and_held(update_every):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("update_every", ["auto", 75])
+@pytest.mark.optimised
 def test_learning_in_the_background_gives_what_simulate_gives(update_every, tmp_path):
     task, controller = large_and_held(update_every)
     run = jc.simulate(task, controller, steps=4000)
@@ -121,7 +120,6 @@ def test_learning_in_the_background_gives_what_simulate_gives(update_every, tmp_
 
 @pytest.mark.usefixtures("float32")
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_fault_in_the_background_is_reported_once_and_learning_begins_anew():
     class Failing(jc.GradientDescent):
         def update(self, state, params, loss, domain):

@@ -117,13 +117,17 @@ def test_some_controllers_through_one_interface(index, scenario):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "scenario",
-    [*scenarios.draw(1), *(pytest.param(each, marks=pytest.mark.unoptimised) for each in scenarios.draw(2))],
-    ids=str,
-)
+@pytest.mark.parametrize("scenario", scenarios.draw(2), ids=str)
 def test_each_controller_through_every_interface(scenario):
     hold(scenario)
+    jax.clear_caches()
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize(("index", "scenario"), list(enumerate(scenarios.draw(1))), ids=str)
+def test_each_controller_as_users_compile_it(index, scenario):
+    hold(scenario, [check_compare, (check_simulate, check_live, check_sweep, check_live)[index % 4]])
     jax.clear_caches()
 
 
@@ -142,6 +146,7 @@ def test_each_controller_through_every_interface(scenario):
     ],
     ids=lambda value: str(value) if isinstance(value, Scenario) else "",
 )
+@pytest.mark.optimised
 def test_held_filters(scenario, checks):
     hold(scenario, checks)
     jax.clear_caches()
@@ -163,7 +168,6 @@ def test_the_plain_loop_is_the_loop_in_numpy():
 
 @pytest.mark.parametrize("size", [8, 64])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_the_size_of_a_block_changes_no_result(size, monkeypatch):
     scenario = Scenario("drc_ons", 300, resumed_at=0.1)
     truth = Truth(scenario)

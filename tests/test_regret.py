@@ -42,7 +42,6 @@ def best_by_every_route(task, controller, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_in_float32_the_best_filter_of_dependent_features_is_the_best_and_can_be_played(float32):
     plant = jc.LinearSystem([[0.9, 0.2, 0], [0, 0.8, 0.3], [0, 0, 0.7]], [[0], [0], [1.0]])
     w = np.sin(0.13 * np.arange(4096))[:, None] + 0.05 * np.random.default_rng(0).normal(size=(4096, 1))
@@ -59,8 +58,6 @@ def test_in_float32_the_best_filter_of_dependent_features_is_the_best_and_can_be
 @published.needs_data
 @pytest.mark.parametrize("name", published.PLANTS)
 def test_so_it_is_on_the_published_plants(name, float32):
-    jax.config.update("jax_disable_most_optimizations", True)
-
     def posed(w):
         plant, cost = published.plant_named(name), jc.Quadratic(1.0, 0.01)
         return jc.Task(plant, cost, jc.Replay(w).through(plant.B)), jc.drc_ons(plant, cost)
@@ -123,7 +120,6 @@ def test_an_absolute_cost_gets_the_linear_programs_optimum_and_a_small_gap(bound
 
 @pytest.mark.parametrize("adversary", [False, True])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_the_comparator_is_the_best_class_in_any_order(adversary):
     task = problems.task()
     if adversary:
@@ -156,7 +152,6 @@ def test_classes_are_named_for_what_they_are():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_comparator_in_doubt_is_named_beside_the_regret_and_the_costs_stay():
     cost = jc.Absolute(1.0, 0.1)
     task, rivals = (jc.Task(problems.plant(), cost, jc.Sinusoid(30)), {"idle": jc.static_feedback(0.0)})
@@ -171,7 +166,6 @@ def test_a_comparator_in_doubt_is_named_beside_the_regret_and_the_costs_stay():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_comparator_that_fails_does_not_fail_the_rivals():
     cost = jc.ConvexCost(lambda y, u: y @ y + jnp.where(u.any(), jnp.nan, u @ u), (2.0, 2.0))
     task = jc.Task(problems.plant(), cost, jc.Sinusoid(30))
@@ -189,7 +183,6 @@ def test_a_printed_summary_hides_no_column():
 
 @pytest.mark.parametrize("R", [1e-4, 1e-7])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_in_float32_a_slow_tone_is_cancelled_as_deeply_as_in_float64(R):
     def best(x64):
         with jax.enable_x64(x64):

@@ -12,7 +12,6 @@ import jaxctrl as jc
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize("change", ["jump", "drift", "silence"])
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_forgetting_follows_a_changing_disturbance(change):
     t = np.arange(20_000)
     rate = np.interp(t, [0, 20_000], [0.1, 1.5]) if change == "drift" else np.where(t < 18_000, 0.2, 1.1)

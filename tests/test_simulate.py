@@ -24,7 +24,6 @@ def test_stepping_by_hand_equals_simulate(settings):
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_vmap_over_seeds_step_sizes_and_plants_equals_a_loop():
     rng = np.random.default_rng(0)
     plants = [oracles.random_plant(rng, 3, 2, 2, radius) for radius in (0.5, 0.9, 1.1)]
@@ -101,7 +100,6 @@ def test_the_learner_uses_the_input_that_was_applied():
 
 
 @pytest.mark.slow
-@pytest.mark.unoptimised
 def test_a_reference_is_tracked_on_a_quiet_plant():
     cost = jc.Quadratic(1.0, 1e-4, reference=jc.Sinusoid(40) + 2.0)
     run = jc.simulate(jc.Task(problems.plant(), cost), jc.drc_ons(problems.plant(), cost, memory=4), steps=1024)
@@ -145,6 +143,7 @@ class TestFloat32:
         assert not jc.simulate(problems.task(0.0), problems.controller(), steps=3000, key=0).cost.any()
 
     @pytest.mark.slow
+    @pytest.mark.optimised
     def test_a_million_steps_of_a_sinusoid_match_float64(self):
         def total():
             task = jc.Task(problems.plant(), problems.cost(), jc.Sinusoid(30))
@@ -225,14 +224,12 @@ class TestResuming:
 
     @pytest.mark.parametrize("other", [dict(memory=3), dict(back_off=False), dict(nominal=jc.static_feedback(0.0))])
     @pytest.mark.slow
-    @pytest.mark.unoptimised
     def test_another_controllers_state_is_refused(self, other):
         start = jc.simulate(problems.task(), problems.controller(), steps=64, key=0).final
         with pytest.raises(ValueError, match="start holds the state of another"):
             jc.simulate(problems.task(), problems.controller(**other), steps=9, start=start)
 
     @pytest.mark.slow
-    @pytest.mark.unoptimised
     def test_a_recording_that_ends_is_a_fault_where_it_cannot_be_refused(self):
         cost = jc.VaryingQuadratic(np.ones(50), 1.0)
         task, controller = (jc.Task(problems.plant(), cost, jc.Replay(np.ones((45, 2)))), problems.controller())
@@ -271,7 +268,6 @@ class TestSubclasses:
 
     @pytest.mark.parametrize("base", [jc.SemiONS, jc.GradientDescent])
     @pytest.mark.slow
-    @pytest.mark.unoptimised
     def test_a_learner_keeps_its_own_update(self, base):
         class Stubborn(base):
             def update(self, state, params, loss, domain):

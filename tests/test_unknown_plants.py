@@ -100,6 +100,7 @@ def random_outcome(seed):
 @pytest.mark.usefixtures("float32")
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@pytest.mark.optimised
 def test_the_defaults_capture_most_of_the_saving_on_random_plants():
     """The defaults were chosen on seeds below 100."""
     captured, relative = np.array([random_outcome(seed) for seed in range(1000, 1060)]).T

@@ -316,6 +316,7 @@ def nominal_loops():
 @pytest.mark.slow
 @published.needs_data
 @pytest.mark.parametrize(("case", "row", "back_off"), [*((case, 0, None) for case in range(9)), (5, 1, False)])
+@pytest.mark.optimised
 def test_the_disk_drive(case, row, back_off, float32):
     data = disk_drive()
     plants = [jc.LinearSystem(*matrices) for matrices in zip(data["A"], data["B"], data["C"], strict=True)]
