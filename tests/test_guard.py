@@ -311,11 +311,12 @@ def test_wrong_models():
         process = (jc.Sinusoid(rng.uniform(5, 60)) + jc.Gaussian(0.1)).through(np.eye(plant.dx, 4))
         task = jc.Task(plant, cost, process)
         alone = costs(task, nominal, 8192)
-        settings = {}, dict(listen=128), dict(back_off=False)
+        settings = {}, dict(listen=128), dict(back_off=False), dict(update_every="auto")
         runs = [costs(task, jc.drc_ons(model, cost, nominal=nominal, **each), 8192) for each in settings]
         outcomes.append([[run.sum() / alone.sum(), run.max() / alone.max()] for run in runs])
-    default, listening, bare = np.transpose(outcomes, (1, 2, 0))
+    default, listening, bare, held = np.transpose(outcomes, (1, 2, 0))
     print("median", np.median(default[0]), "worst", default.max(1), listening.max(1))
     assert not (bare[0] < 1e3).all(), "these plants must include some that need the guard"
     assert np.median(default[0]) < 0.2 and np.quantile(default[0], 0.95) < 1.15
     assert (default.max(1) < [10, 500]).all() and (listening.max(1) < [2, 50]).all()
+    assert np.median(held[0]) < 0.2 and (held.max(1) < [10, 500]).all()

@@ -12,17 +12,13 @@ from ._devices import (
 from ._kernels import in_one_kernel, kernel_or_else
 from ._lanes import (
     any_lane,
-    branch,
     if_any_lane,
     in_few_lanes,
-    is_skipping,
     kept,
     map_lanes,
     per_lane,
     rarely,
     rematerialised,
-    scan_in_one_kernel,
-    skipping_rare_work,
     when_batched,
 )
 from ._lapack import Square, cholesky, eigh, inverse, lower_inverse, solve, solve_definite
@@ -37,6 +33,7 @@ from ._layout import (
     transposed,
     windows,
 )
+from ._light import branch, is_skipping, scan_in_one_kernel, skipping_rare_work
 from ._packing import Packing
 from ._primitives import WithDerivative, float64_now, in_float64, jvp_of_arrays
 from ._programs import depends_on_key, equations, must_take_turns

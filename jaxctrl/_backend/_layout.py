@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ._lanes import is_skipping, when_batched
+from ._lanes import when_batched
+from ._light import is_skipping
 from ._trees import select
 from ._tuning import BLOCK
 

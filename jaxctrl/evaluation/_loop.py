@@ -6,6 +6,7 @@ into blocks, each taken at once where that is exact, and otherwise step by step.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ from .._backend import (
     rematerialised,
     select,
 )
-from ..controllers._drc import DRC
+from ..controllers._drc import with_responses
 from ..core._controller import Controller
 from ..core._linalg import Scalar
 from ..core._signal import DRAW_LENGTH
@@ -34,7 +35,7 @@ from ..core._status import Fault, GuardStatus, Status, fault_if
 from ..systems._plant import has_matrices
 from ..systems._rounding import unrounded
 from ._audit import TOLERANCE, Audit
-from ._blocks import Block, block_taker
+from ._blocks import Block, TakeBlock, block_taker
 from ._plain_loop import Loop, initial_loop
 from ._plan import Choice, Plan, Route, linear_part
 from ._records import LoopState, Outcome, Signals, Steps
@@ -49,6 +50,9 @@ SUMMED = ("cost", "projected")
 
 _CHUNK = 512  # The most steps in a chunk.
 _KEPT_NUMBERS = 25_000_000  # What reverse mode may store before it checkpoints chunks too.
+
+# A way to take a whole block, which also says whether it was exact.
+Attempt = Callable[[Loop, Steps], tuple[Loop, Outcome, Bool[Array, ""]]]
 
 
 def whole_blocks(steps: float) -> int:
@@ -174,15 +178,21 @@ class _Run:
         self.review = Review(task, controller, self.cost, plan.route, stop)
         reports_guard = not set(plan.save).isdisjoint(GuardStatus._fields)
         self.stepper = Stepper(task, controller, self.cost, self.review, reports_guard)
-        self.take_block = None
-        self.student: Any = None
+        self.attempt: Attempt | None = None
+        self.stepwise = self.stepper.plainly  # Seldom needed, it is not worth compiling twice.
         if plan.route.learns_afterwards:
-            assert isinstance(controller, DRC)
-            self.student = (
-                with_lifted_model(controller) if plan.route.lifts_model else self.stepper.controller
+            student = (
+                with_lifted_model(controller)
+                if plan.route.lifts_model
+                else with_responses(controller)
             )
-        elif plan.route.blocked is not False:
-            self.take_block = block_taker(task.plant, controller, self.cost, reports_guard)
+            self.attempt = functools.partial(self.stepper.learning_afterwards, student)
+            return
+        if plan.route.blocked is not False:
+            take_block = block_taker(task.plant, controller, self.cost, reports_guard)
+            self.attempt = functools.partial(self.at_once, take_block)
+        if plan.route.blocked is False or task.input_limits is not None:
+            self.stepwise = self.stepper.quickly
 
     def chunk(
         self, state: LoopState, begin: Int[Array, ""], end: Int[Array, ""], length: int
@@ -193,7 +203,9 @@ class _Run:
         drawn = self.task.draw(state.key, DRAW_LENGTH * first_draw, drawn_length, state.levels)
         steps = Steps(drawn.times, drawn.w, drawn.e, (drawn.times >= begin) & (drawn.times < end))
 
-        allowed = self.route.blocked & self.review.allows_blocks(state, steps)
+        allowed = self.route.learns_afterwards or self.route.blocked & self.review.allows_blocks(
+            state, steps
+        )
         # Reverse mode then keeps one state a block, in place of every step's intermediates.
         block = rematerialised(functools.partial(self.block, allowed))
         start = Loop(state.x, state.controller, state.v), state.status.ok
@@ -215,31 +227,29 @@ class _Run:
     ) -> tuple[tuple[Loop, Array], Outcome]:
         """It is tried at once. If that does not count in some live lane, all take the steps."""
         loop, alive = carry
-        if self.student is not None:
-            whole, at_once, counts = self.stepper.learning_afterwards(self.student, loop, steps)
-        elif self.take_block is not None:
-            block = self.take_block(loop, steps)
-            extra = None if self.route.audited is False else block.extra
-            whole = block.loop
-            at_once = Outcome(block.v, block.info, None, extra, block.guard)
-            counts = block.exact & allowed & self.within_limits(block)
-        else:
-            after, outcome = self.stepper.quickly(loop, steps)
+        if self.attempt is None:
+            after, outcome = self.stepwise(loop, steps)
             return (after, alive), outcome
 
+        whole, at_once, exact = self.attempt(loop, steps)
         # Within a block, an overflow would spread to earlier steps and hide when it happened.
-        counts &= jnp.isfinite(at_once.v).all()
+        counts = exact & allowed & jnp.isfinite(at_once.v).all()
         needs_steps = any_lane(~steps.active.all() | (alive & ~counts))
         past_the_end = ~any_lane(steps.active.any())
         way = jnp.where(past_the_end, 2, needs_steps.astype(jnp.int32))
-        # Steps that are seldom taken are not worth compiling twice.
-        often = self.student is None and self.task.input_limits is not None
-        stepwise = functools.partial(
-            self.stepper.quickly if often else self.stepper.plainly, loop, steps
+        stepwise = rematerialised(lambda: self.stepwise(loop, steps))
+        after, outcome = lax.switch(
+            way, (lambda: (whole, at_once), stepwise, lambda: (loop, at_once))
         )
-        ways = lambda: (whole, at_once), rematerialised(stepwise), lambda: (loop, at_once)
-        after, outcome = lax.switch(way, ways)
         return (after, alive & jnp.isfinite(after.v).all()), outcome
+
+    def at_once(
+        self, take_block: TakeBlock, loop: Loop, steps: Steps
+    ) -> tuple[Loop, Outcome, Bool[Array, ""]]:
+        block = take_block(loop, steps)
+        extra = None if self.route.audited is False else block.extra
+        outcome = Outcome(block.v, block.info, None, extra, block.guard)
+        return block.loop, outcome, block.exact & self.within_limits(block)
 
     def within_limits(self, block: Block) -> Choice:
         if self.task.input_limits is None:

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 def route_of(task: Task, controller: Controller[Any]) -> Route:
     route = _linear_route(task, controller)
-    if not (isinstance(controller, DRC) and controller.holds and controller.linear_part()):
+    if not isinstance(controller, DRC) or not controller.holds or controller.linear_part() is None:
         return route
     if route.blocked is True and task.input_limits is None:
         return route

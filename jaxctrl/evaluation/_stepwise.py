@@ -53,7 +53,7 @@ class Stepper:
         return scan_in_one_kernel(step_if_active, loop, steps)
 
     def learning_afterwards(
-        self, student: DRC[Any], loop: Loop, steps: Steps
+        self, student: Any, loop: Loop, steps: Steps
     ) -> tuple[Loop, Outcome, Bool[Array, ""]]:
         """Play a held filter through the steps, and then learn from them all at once.
 
@@ -91,8 +91,9 @@ class Stepper:
         return Outcome(record.v, record.info, met, self.review.extra(before, record.v), guard)
 
 
-def with_lifted_model(controller: DRC[Any]) -> DRC[Any]:
+def with_lifted_model(controller: Controller[Any]) -> Controller[Any]:
     """For learning from whole blocks."""
+    assert isinstance(controller, DRC)
     dy, du, _ = controller.signature
     response = controller.core.response
     assert isinstance(response, StateSpace)

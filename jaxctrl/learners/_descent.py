@@ -21,6 +21,8 @@ from ..core._linalg import Vector
 from ..core._stages import Stage
 from ..domains._metrics import Added, Factor, add_rows
 
+_MOST_ROWS = 16  # Taken one at a time, each adds to the time to compile.
+
 Rows = Float[Array, "rounds p d"]
 Descent = tuple[Factor, Float[Array, "rounds d"]]  # The last factor, and each round's iterate.
 
@@ -48,7 +50,7 @@ class Residual(eqx.Module):
 def descend(V: Factor, z: Vector, rows: Rows, residuals: Residual) -> Descent:
     """In each round, add its rows to the metric and step."""
     _, p, d = rows.shape
-    if is_skipping():  # A step that is to be one kernel cannot factor a matrix.
+    if is_skipping() and p <= _MOST_ROWS:  # A step that is to be one kernel cannot factor a matrix.
         return _by_rows(V, z, rows, residuals)
     if prefers_rows(p, d):
         return when_batched(_lane_by_lane, jax.vmap(_by_rows))(V, z, rows, residuals)
