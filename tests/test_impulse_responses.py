@@ -77,7 +77,7 @@ def test_an_unstable_nominal_loop_is_refused(gain, stable):
     ("taps", "delay", "cause"),
     [
         ([1.0, 0.5], 0, "direct feedthrough.*delay=1"),
-        ([0.0], 0, "number of delayed taps"),
+        ([0.0], 0, "no entry after its first"),
         (np.ones((3, 2)), 1, r"taps must have shape"),
         ([], 1, r"taps must have shape"),
         ([np.nan], 1, "taps must be finite"),

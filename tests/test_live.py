@@ -136,3 +136,39 @@ def test_a_fault_in_the_background_is_reported_once_and_learning_begins_anew():
             u = live.step(C @ x)
         x = A @ x + B @ u + np.sin(0.2 * t)
     assert faults == [127] and np.isfinite(x).all() and live.state.params.any()
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.slow
+@pytest.mark.parametrize("update_every", [1, 32])
+def test_no_wild_sample_jams_the_loop(update_every, tmp_path):
+    cost = problems.cost()
+    live = jc.Live(jc.drc_ons(jc.LinearSystem(0.8, 1.0), cost, update_every=update_every), cost, input_limits=3.0)
+    live.save(tmp_path / "fresh")
+    for wild in (1e16, 1e18, 1.5e19, 1e30):
+        live.load(tmp_path / "fresh")
+        y, dropped = 0.0, []
+        for t in range(2000):
+            u = live.act(wild if t == 500 else y)
+            y = 0.8 * y + u.item() + np.sin(0.2 * t)
+            try:
+                live.update()
+            except jc.RunError:
+                dropped.append(t)
+        assert dropped == [500] * (wild > 2e16)
+
+
+def test_a_state_may_mark_empty_slots_with_nan():
+    class Averaging(jc.Controller):
+        def init(self, key=None):
+            return jax.numpy.full(3, np.nan)
+
+        def act(self, state, y):
+            state = jax.numpy.concatenate([y, state[:-1]])
+            return -jax.numpy.nanmean(state)[None], state
+
+        def update(self, state, u_applied, cost):
+            return state, None
+
+    live = jc.Live(Averaging(), problems.cost())
+    assert [live.step(y).item() for y in (1.0, 3.0, 5.0, 7.0)] == [-1, -2, -3, -5]

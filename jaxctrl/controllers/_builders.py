@@ -195,7 +195,7 @@ def gpc(
     check_design(plant, cost)
     C = known(plant.C)
     if plant.dy != plant.dx or (C is not None and not np.array_equal(C, np.eye(plant.dx))):
-        raise ValueError("gpc needs a plant whose state is observed (no C): use drc")
+        raise ValueError("gpc needs a plant whose whole state is measured: use drc")
     feedback = lqr(plant, cost) if gain is None else static_feedback(gain)
     feedback.check(plant.dy, plant.du, 0)
     K = cast(feedback.D, plant.dtype)

@@ -195,7 +195,8 @@ def _resumed(task: Task, controller: Controller[Any], start: LoopState) -> LoopS
     if _layout(start.controller) != _layout(fresh.controller):
         raise ValueError(
             "start holds the state of another kind or size of controller, from which this one "
-            "cannot go on. To begin from the plant's state alone, build the plant with x0=start.x"
+            "cannot go on; a held filter is another kind than one with update_every=1. "
+            "To begin from the plant's state alone, build the plant with x0=start.x"
         )
     return (
         start if _layout(start.audit) == _layout(fresh.audit) else start._replace(audit=fresh.audit)

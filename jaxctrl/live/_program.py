@@ -35,6 +35,8 @@ from ._background import as_row, row_size
 Sample = Array | np.ndarray
 Packed = tuple[Array, list[Array]]  # A vector, and the leaves of the state that stay apart.
 
+# A sample this near to overflow would get into the state, and make every later step overflow.
+_HEADROOM = 2.0**20
 _RETRY = -1  # In place of a fault, where the step needs the whole program.
 _BAD_INPUT = -2  # The same, where the step was finished but the next input is not finite.
 
@@ -66,6 +68,11 @@ class Program:
         self._defers = defers
         self._packing = Packing((jnp.int32(0), state), dtype)
         self._leaves_work_out = False
+        # Where a state begins with NaN, that is a marker of its own.
+        self._is_watched = [
+            eqx.is_inexact_array(leaf) and not jnp.isnan(leaf).any()
+            for leaf in jax.tree.leaves(state)
+        ]
 
         lesson_size = row_size(controller) if defers else 0
         self._ends = np.cumsum([self._packing.size, self.dy, self.du, self.dy, 1])
@@ -164,9 +171,10 @@ class Program:
             assert isinstance(self._controller, DRC)
             lesson = as_row(self._controller.lessons(before, t, y))
 
-        broken = ~jnp.isfinite(y @ y + u @ u)
-        for old, new in zip(*map(jax.tree.leaves, (before, state)), strict=True):
-            if eqx.is_inexact_array(new) and new is not old:
+        broken = ~(y @ y + u @ u < float(jnp.finfo(y.dtype).max) / _HEADROOM)
+        leaves = zip(*map(jax.tree.leaves, (before, state)), self._is_watched, strict=True)
+        for old, new, watched in leaves:
+            if watched and new is not old:
                 broken |= jnp.isnan(new).any()
         fault = jnp.where(jnp.isnan(next_u).any(), _BAD_INPUT, jnp.int32(Fault.NONE))
         fault = jnp.where(broken, jnp.int32(Fault.DIVERGED), fault)

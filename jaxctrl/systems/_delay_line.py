@@ -41,10 +41,12 @@ def later_taps(taps: Values, delay: int) -> Values:
     taps = taps.reshape(-1, 1, 1) if taps.ndim == 1 else taps
     if is_known and not delay and taps[0].any():
         raise ValueError(
-            "taps has direct feedthrough (its first entry is not zero), but y must not depend on "
-            "the same step's u: pass delay=1"
+            f"taps has direct feedthrough (a first entry of size {abs(taps[0]).max():.3g}), but y "
+            "must not depend on the same step's u: pass delay=1, or zero it if it is round-off"
         )
     lags = len(taps) + delay - 1
+    if not lags:
+        raise ValueError("taps has no entry after its first, so u would never reach y")
     as_count(lags * taps.shape[1], "the number of delayed taps times outputs", most=MAX_TAPS)
     if delay:
         return (np if is_known else jnp).pad(taps, ((delay - 1, 0), (0, 0), (0, 0)))
