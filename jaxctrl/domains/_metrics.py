@@ -101,6 +101,24 @@ def add_rows(V: Factor, rows: Float[Array, "n d"]) -> Added:
     return Added(V - gains @ (lower_inverse(lower + identity) @ whitened), lower, inverted, gains)
 
 
+def add_rows_in_turn(
+    V: Factor, rows: Float[Array, "n d"]
+) -> tuple[Factor, list[Float[Array, " d"]]]:
+    """The same with no factorisation, and each row's Lam^-1 row once that row is in Lam.
+
+    Each row takes an outer product off V. They are taken off together, so V is rounded once.
+    """
+    taken: list[tuple[Array, Array]] = []
+    gains = []
+    for row in rows:
+        whitened = row @ V - sum((row @ left) * right for left, right in taken)
+        solved = V @ whitened - sum((right @ whitened) * left for left, right in taken)
+        length = jnp.sqrt(1 + whitened @ whitened)
+        taken.append((solved / length, whitened / (length + 1)))
+        gains.append(solved / length**2)
+    return V - sum(left[:, None] * right[None] for left, right in taken), gains
+
+
 def check_dense(size: int, name: str, advice: str) -> None:
     if size > MAX_DENSE:
         raise ValueError(

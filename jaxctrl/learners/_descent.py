@@ -19,7 +19,7 @@ from .._backend import (
 from ..core._arrays import divide
 from ..core._linalg import Vector
 from ..core._stages import Stage
-from ..domains._metrics import Added, Factor, add_rows
+from ..domains._metrics import Added, Factor, add_rows, add_rows_in_turn
 
 _MOST_ROWS = 16  # Taken one at a time, each adds to the time to compile.
 
@@ -70,13 +70,12 @@ def _by_rows(V: Factor, z: Vector, rows: Rows, residuals: Residual) -> Descent:
     def step(carry: tuple[Factor, Vector], inputs: tuple[Array, Residual]) -> tuple[PyTree, Vector]:
         V, z = carry
         rows, residual = inputs
-        # For least squares the predictions would cancel.
-        predictions = jnp.zeros(len(rows), z.dtype) if residual.least_squares else rows @ z
-        targets = predictions - residual(predictions)
-        for row, target in zip(rows, targets, strict=True):
-            V, _, inverted, gains = add_rows(V, row[None])
-            z = z - (inverted[0, 0] * (row @ z - target)) * gains[:, 0]
-        return (V, z), z
+        misses = residual(rows @ z)
+        V, gains = add_rows_in_turn(V, rows)
+        move = jnp.zeros_like(z)  # Kept apart from z, which would round each row's share.
+        for row, miss, gain in zip(rows, misses, gains, strict=True):
+            move = move - (miss + row @ move) * gain
+        return (V, z + move), z + move
 
     (V, _), path = lax.scan(step, (V, z), (rows, residuals))
     return V, path
