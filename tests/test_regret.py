@@ -30,11 +30,13 @@ def best_by_every_route(task, controller, steps):
         best = jc.best_in_hindsight(task, controller, run)
         return best.rollout.cost, best.gap
 
-    run = jc.simulate(task, controller.nominal, steps=steps)
+    best = jc.best_in_hindsight(task, controller, jc.simulate(task, controller.nominal, steps=steps))
+    # The nominal run's regret may be 100,000 times the best cost, which its float32 digits would then lose.
+    run = best.rollout
     compared = jc.compare(task, {"nominal": controller.nominal}, steps=steps, seeds=1, comparator=controller).squeeze()
     assert not compared.regret_uncertain
     return {
-        "best_in_hindsight": tuple(map(total, found(task))),
+        "best_in_hindsight": (total(run.cost), total(best.gap)),
         "under jit": tuple(map(total, jax.jit(found)(task))),
         "compare": (total(compared.total_cost - compared.total_regret), total(compared.gap)),
         "regret_curve": (total(run.cost) - total(jc.regret_curve(task, controller, run, [steps])), np.inf),

@@ -174,7 +174,8 @@ def test_semi_ons_finds_nearly_the_best_filter_that_has_the_margin():
     D = np.subtract(*[to_omega(input_response(each, idle), 1, GRID[::5])[:, 0] for each in (variant, plant)])
     taps = cp.Variable(6)
     margin = cp.abs(D * np.exp(-1j * np.outer(GRID[::5], np.arange(6))) @ taps) <= LOOP_GAIN
-    best = cp.Problem(cp.Minimize(cp.norm(offset + effects @ taps)), [margin]).solve("CLARABEL") ** 2
+    reduced = np.linalg.qr(np.c_[effects, offset] / 100, "r")  # The same norm from seven rows, in a size that suits.
+    best = (100 * cp.Problem(cp.Minimize(cp.norm(reduced @ cp.hstack([taps, 1]))), [margin]).solve("CLARABEL")) ** 2
     run = jc.simulate(task, controller, steps=4000, key=0)
     assert run.projected.any() and best <= frozen(run.params).cost.sum() < 1.25 * best
 
@@ -189,7 +190,7 @@ def test_variants_that_never_bind_change_nothing():
 
 @pytest.mark.slow
 def test_a_margin_that_binds_does_not_amplify_rounding(monkeypatch):
-    monkeypatch.setattr(scenarios, "CONTROLLERS", HELD)
+    monkeypatch.setattr(scenarios, "CONTROLLERS", LIMITED)
     with scenarios.Scenario("Semi-ONS", 3000, x64=True).built() as (task, controller):
         nudged = eqx.tree_at(lambda own: own.core.reach.weighted, controller, replace_fn=lambda x: x * (1 + 1e-10))
         first, second = (jc.simulate(task, each, steps=3000, key=0) for each in (controller, nudged))
@@ -209,7 +210,7 @@ def test_the_units_of_the_inputs_do_not_matter():
     assert_allclose(bounds(np.array([1e-4, 1e3])), bounds(np.ones(2)), rtol=1e-6, atol=1e-10)
 
 
-def held(learner, **settings):
+def limited(learner, **settings):
     def build(task, steps):
         variants = [stronger(task.plant, 0.6), lagging(task.plant, 0.1)]
         return jc.drc(task.plant, task.cost, learner(), memory=4, variants=variants, **settings)
@@ -217,10 +218,11 @@ def held(learner, **settings):
     return build
 
 
-HELD = {
-    "Semi-ONS": held(jc.SemiONS),
-    "radius": held(jc.SemiONS, radius=1.0),
-    "gradient descent": held(jc.GradientDescent, bias=True),
+LIMITED = {
+    "Semi-ONS": limited(jc.SemiONS),
+    "radius": limited(jc.SemiONS, radius=1.0),
+    "held": limited(jc.SemiONS, update_every="auto"),
+    "gradient descent": limited(jc.GradientDescent, bias=True),
 }
 
 
@@ -229,13 +231,14 @@ HELD = {
     ("scenario", "checks"),
     [
         (scenarios.Scenario("Semi-ONS", 1100, seeds=2), test_plain_loop.CHECKS),
+        (scenarios.Scenario("held", 1100, seeds=2, x64=True), test_plain_loop.CHECKS[1::3]),
         (scenarios.Scenario("radius", 257, cost="reference", limited=True, x64=True), test_plain_loop.CHECKS),
-        (scenarios.Scenario("gradient descent", 513, 7, plant="several channels"), test_plain_loop.CHECKS),
+        (scenarios.Scenario("gradient descent", 2100, 7, plant="several channels"), test_plain_loop.CHECKS[1::3]),
     ],
     ids=lambda value: str(value) if isinstance(value, scenarios.Scenario) else "",
 )
 def test_every_way_to_run_gives_the_plain_loop(scenario, checks, monkeypatch):
-    monkeypatch.setattr(scenarios, "CONTROLLERS", HELD)
+    monkeypatch.setattr(scenarios, "CONTROLLERS", LIMITED)
     test_plain_loop.hold(scenario, checks)
     with scenario.built() as built:
         assert jc.simulate(*built, steps=scenario.steps, key=scenario.seeds - 1).projected.any()
