@@ -75,7 +75,7 @@ def test_so_is_a_nominal_controller_in_companion_form():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", [3, 4, 5])
+@pytest.mark.parametrize("order", [pytest.param(3, marks=pytest.mark.exhaustive), 4, 5])
 @pytest.mark.parametrize("pose", [pushed, tracking])
 def test_so_are_designed_and_learning_controllers(order, pose):
     builders = (

@@ -153,10 +153,15 @@ TWICE = {
     "play": played,
 }
 QUICK = "roots at a tie", "riccati", "projection"
+ALIKE = "box", "step size", "hindsight"  # Another case takes the same rules.
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in TWICE]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK) + [pytest.mark.exhaustive] * (name in ALIKE))
+        for name in TWICE
+    ],
 )
 def test_second_derivatives(name):
     function = jax.jit(TWICE[name])

@@ -271,7 +271,7 @@ class TestItStaysOutOfTheWay:
             rivals = [jc.drc_ons(plant, cost, back_off=on) for on in (None, False)]
             for w in published.input_disturbances(plant.du).values():
                 task = jc.Task(plant, cost, jc.Replay(w).through(plant.B))
-                guarded, bare = (costs(task, rival, 5000).sum() for rival in rivals)
+                guarded, bare = (jc.simulate(task, rival, steps=5000).cost.sum() for rival in rivals)
                 ratios.append(guarded / bare)
             jax.clear_caches()
         print("median", np.median(ratios), "largest", np.sort(ratios)[-4:])

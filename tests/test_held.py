@@ -250,7 +250,7 @@ def test_holding_costs_little_on_the_published_plants():
         rivals = [jc.drc_ons(plant, cost, update_every=every) for every in ("auto", 1)]
         for w in published.input_disturbances(plant.du).values():
             task = jc.Task(plant, cost, jc.Replay(w).through(plant.B))
-            held, every_step = (np.asarray(jc.simulate(task, each, steps=5000, save=()).cost, float) for each in rivals)
+            held, every_step = (np.asarray(jc.simulate(task, each, steps=5000).cost, float) for each in rivals)
             ratios.append(held.sum() / every_step.sum())
         jax.clear_caches()
     standard = np.reshape(ratios, (-1, 5))[:, :3]

@@ -228,9 +228,10 @@ def test_a_thousand_taps_in_a_long_record():
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_the_error_covers_the_true_one_over_200_random_cases():
+@pytest.mark.parametrize(("count", "share"), [(30, 0.9), pytest.param(200, 0.95, marks=pytest.mark.exhaustive)])
+def test_the_error_covers_the_true_one_over_random_cases(count, share):
     ratios = []
-    for seed in range(2000, 2200):
+    for seed in range(2000, 2000 + count):
         case = random_case(seed)
         try:
             model = jc.identify(case.u, case.y)
@@ -238,4 +239,4 @@ def test_the_error_covers_the_true_one_over_200_random_cases():
             ratios.append(0)  # A refusal counts as a miss.
         else:
             ratios.append(model.error / true_error(model, case.response))
-    assert np.mean(np.array(ratios) >= 1) >= 0.95 and np.median(ratios) < 10
+    assert np.mean(np.array(ratios) >= 1) >= share and np.median(ratios) < 10

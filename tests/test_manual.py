@@ -75,7 +75,14 @@ def test_a_pages_examples(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        # test_claims.py runs what the second and the fourth do.
+        pytest.param(path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem[0] in "24"))
+        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+    ],
+)
 def test_a_notebook(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     program = Path(sys.executable).with_name("jupyter-execute")

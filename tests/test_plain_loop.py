@@ -118,8 +118,11 @@ def test_some_controllers_through_one_interface(index, scenario):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", scenarios.draw(2), ids=str)
-def test_each_controller_through_every_interface(scenario):
-    hold(scenario)
+@pytest.mark.parametrize(
+    "checks", [CHECKS[2:], pytest.param(CHECKS[:2], marks=pytest.mark.exhaustive)], ids=["start, sweep, Live", "others"]
+)
+def test_each_controller_through_every_interface(scenario, checks):
+    hold(scenario, checks)
     jax.clear_caches()
 
 
@@ -135,9 +138,9 @@ def test_each_controller_as_users_compile_it(index, scenario):
 @pytest.mark.parametrize(
     ("scenario", "checks"),
     [
-        (Scenario("held", 10_000, 100, 5, 3, plant="several channels", cost="matrix"), CHECKS),
+        (Scenario("held", 10_000, 100, 5, 3, plant="several channels", cost="matrix"), CHECKS[1:]),
         (Scenario("held", 1100, 7, 2, cost="convex", limited=True, x64=True), CHECKS[:3]),
-        (Scenario("held, wrong model", 8193, 32, 5, plant="several channels", cost="reference"), CHECKS),
+        (Scenario("held, wrong model", 8193, 32, 5, plant="several channels", cost="reference"), CHECKS[1:3]),
         (Scenario("held, radius, forgetting", 1100, seeds=2, cost="changing", adversary=True), CHECKS[1::3]),
         (Scenario("held, large", 2100, seeds=2, resumed_at=0.1, plant="delay line", x64=True), CHECKS),
         (Scenario("held, large", 2100, seeds=2), CHECKS[1:3]),

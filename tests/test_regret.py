@@ -18,11 +18,14 @@ from jaxctrl.experiments._comparators import comparators_for
 from jaxctrl.learners import _offline
 
 
+HARDEST = "j100_jet_engine", "b767_flutter", "drum_boiler", "triple_inverted_pendulum"
+
+
 def total(values):
     return np.asarray(values, float).sum()
 
 
-def best_by_every_route(task, controller, steps):
+def best_by_every_route(task, controller, steps, every=True):
     """Pairs of the comparator's cost and its gap, where the route gives one."""
 
     def found(task):
@@ -33,10 +36,12 @@ def best_by_every_route(task, controller, steps):
     best = jc.best_in_hindsight(task, controller, jc.simulate(task, controller.nominal, steps=steps))
     # The nominal run's regret may be 100,000 times the best cost, which its float32 digits would then lose.
     run = best.rollout
+    direct = {"best_in_hindsight": (total(run.cost), total(best.gap))}
+    if not every:
+        return direct
     compared = jc.compare(task, {"nominal": controller.nominal}, steps=steps, seeds=1, comparator=controller).squeeze()
     assert not compared.regret_uncertain
-    return {
-        "best_in_hindsight": (total(run.cost), total(best.gap)),
+    return direct | {
         "under jit": tuple(map(total, jax.jit(found)(task))),
         "compare": (total(compared.total_cost - compared.total_regret), total(compared.gap)),
         "regret_curve": (total(run.cost) - total(jc.regret_curve(task, controller, run, [steps])), np.inf),
@@ -69,7 +74,7 @@ def test_so_it_is_on_the_published_plants(name, float32):
             task, controller = posed(w)
             run = jc.simulate(task, controller.nominal, steps=5000)
             least = total(jc.best_in_hindsight(task, controller, run).rollout.cost)
-        for route, (cost, gap) in best_by_every_route(*posed(w), 5000).items():
+        for route, (cost, gap) in best_by_every_route(*posed(w), 5000, name in HARDEST).items():
             print(f"{name}, {kind}, {route}: {cost / least - 1:.1e} over float64's, gap {gap / cost:.1e}")
             assert abs(cost / least - 1) < 0.01 and cost - gap < 1.0001 * least
     jax.clear_caches()

@@ -101,9 +101,10 @@ def random_outcome(seed):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.optimised
-def test_the_defaults_capture_most_of_the_saving_on_random_plants():
+@pytest.mark.parametrize("count", [12, pytest.param(60, marks=pytest.mark.exhaustive)])
+def test_the_defaults_capture_most_of_the_saving_on_random_plants(count):
     """The defaults were chosen on seeds below 100."""
-    captured, relative = np.array([random_outcome(seed) for seed in range(1000, 1060)]).T
+    captured, relative = np.array([random_outcome(seed) for seed in range(1000, 1000 + count)]).T
     print(f"median share {np.median(captured):.3f}, least {captured.min():.3f}, worst cost {relative.max():.3f}")
     assert np.median(captured) > 0.75 and relative.max() < 1.25
 

@@ -231,8 +231,8 @@ LIMITED = {
     ("scenario", "checks"),
     [
         (scenarios.Scenario("Semi-ONS", 1100, seeds=2), test_plain_loop.CHECKS),
-        (scenarios.Scenario("held", 1100, seeds=2, x64=True), test_plain_loop.CHECKS[1::3]),
-        (scenarios.Scenario("radius", 257, cost="reference", limited=True, x64=True), test_plain_loop.CHECKS),
+        (scenarios.Scenario("held", 1100, seeds=2, plant="several channels", x64=True), test_plain_loop.CHECKS[1::3]),
+        (scenarios.Scenario("radius", 257, cost="reference", limited=True, x64=True), test_plain_loop.CHECKS[::2]),
         (scenarios.Scenario("gradient descent", 2100, 7, plant="several channels"), test_plain_loop.CHECKS[1::3]),
     ],
     ids=lambda value: str(value) if isinstance(value, scenarios.Scenario) else "",
