@@ -17,7 +17,6 @@ import jaxctrl as jc
 from jaxctrl.experiments._comparators import comparators_for
 from jaxctrl.learners import _offline
 
-
 HARDEST = "j100_jet_engine", "b767_flutter", "drum_boiler", "triple_inverted_pendulum"
 
 
