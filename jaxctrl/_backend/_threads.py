@@ -38,7 +38,8 @@ def with_callers_settings[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
 def compile_together(lowerings: Sequence[Callable[[], Any]]) -> None:
     """Lower programs in turn, and compile each on another thread while the next is traced."""
-    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
+    # XLA spreads each over the cores itself, and each in progress takes hundreds of megabytes.
+    with ThreadPoolExecutor(max(joblib.cpu_count() // 2, 1)) as pool:
         compiling = [pool.submit(with_callers_settings(lower().compile)) for lower in lowerings]
     for program in compiling:
         program.result()

@@ -172,25 +172,32 @@ class _Search:
         first, powers, exact_metric = lax.stop_gradient((self.first, powers, self.exact_metric))
         affordable = _AFFORDABLE + 0.02 * len(powers) / self.objective.count.astype(powers.dtype)
 
-        def lessened(last: tuple[Scalar, Factored]) -> tuple[Scalar, Factored]:
-            noise = last[0] / _LESSENING
-            return noise, factor(first.bound + jnp.diag((self.least_damping + noise) * powers))
+        def metric_with(noise: Scalar) -> Factored:
+            return factor(first.bound + jnp.diag((self.least_damping + noise) * powers))
 
-        def too_dear(last: tuple[Scalar, Factored]) -> Bool[Array, ""]:
-            noise, metric = last
-            least = _moved(first, -metric.solve(first.gradient))
+        def too_dear(noise: Scalar) -> Bool[Array, ""]:
+            least = _moved(first, -metric_with(noise).solve(first.gradient))
             given_up = jnp.sum(exact_metric.whiten(least.gradient) ** 2) / 2
-            dear = self.quadratic & (given_up > affordable * least.value) & (noise > self.eps)
-            return dear | (noise > 2 * FLOAT32_NOISE)
+            return (given_up > affordable * least.value) & (noise > self.eps)
 
-        start = jnp.asarray(_LESSENING * FLOAT32_NOISE, powers.dtype), exact_metric
-        noise, metric = lax.while_loop(too_dear, lessened, start)
-        return noise * powers, metric
+        def lessened(last: tuple[Scalar, Array]) -> tuple[Scalar, Array]:
+            noise = last[0] / _LESSENING
+            return noise, too_dear(noise)
+
+        noise = jnp.asarray(FLOAT32_NOISE, powers.dtype)
+        if self.quadratic:  # Carrying the metric along would keep two more copies of it.
+            start = _LESSENING * noise, jnp.bool_(True)
+            noise, _ = lax.while_loop(lambda last: last[1], lessened, start)
+        return noise * powers, metric_with(noise)
 
     def expand(self, z: Vector, softness: Scalar) -> Expansion:
         if not self.quadratic:
             return self.objective.expand(z, softness)
-        return _moved(self.first, z - self.start)
+        return self.light(_moved(self.first, z - self.start))
+
+    def light(self, at: Expansion) -> Expansion:
+        """Without a quadratic's constant Hessian, which the search would otherwise copy."""
+        return at._replace(bound=at.bound[:0]) if self.quadratic else at
 
     def gap(self, z: Vector, gradient: Vector, metric: Factored) -> Scalar:
         """The smaller of the bounds from the domain's extent and from strong convexity."""
@@ -212,13 +219,13 @@ class _Search:
 
     def metric(self, at: Expansion, damping: Scalar | float, ridge: Vector) -> Factored:
         if at.hessian is None:
-            return factor(at.bound + jnp.diag(damping * self.scales + ridge))
+            return factor(self.first.bound + jnp.diag(damping * self.scales + ridge))
         # Far from the minimum, the Hessian may vanish along the very direction to take.
         isotropic = jnp.maximum(1e-6 * jnp.minimum(damping, 1), self.least_damping)
         return factor(at.hessian + damping * at.bound + jnp.diag(isotropic * self.scales + ridge))
 
     def begin(self, softness: Scalar) -> _Progress:
-        point = self.point(self.start, self.first)
+        point = self.point(self.start, self.light(self.first))
         if (
             self.quadratic
         ):  # Where the unconstrained minimiser is allowed, it is usually the answer already.
