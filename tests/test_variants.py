@@ -221,7 +221,7 @@ def limited(learner, **settings):
 LIMITED = {
     "Semi-ONS": limited(jc.SemiONS),
     "radius": limited(jc.SemiONS, radius=1.0),
-    "held": limited(jc.SemiONS, update_every="auto"),
+    "auto": limited(jc.SemiONS, update_every="auto"),
     "gradient descent": limited(jc.GradientDescent, bias=True),
 }
 
@@ -231,7 +231,7 @@ LIMITED = {
     ("scenario", "checks"),
     [
         (scenarios.Scenario("Semi-ONS", 1100, seeds=2), test_plain_loop.CHECKS),
-        (scenarios.Scenario("held", 1100, seeds=2, plant="several channels", x64=True), test_plain_loop.CHECKS[1::3]),
+        (scenarios.Scenario("auto", 1100, seeds=2, plant="several channels", x64=True), test_plain_loop.CHECKS[1::3]),
         (scenarios.Scenario("radius", 257, cost="reference", limited=True, x64=True), test_plain_loop.CHECKS[::2]),
         (scenarios.Scenario("gradient descent", 2100, 7, plant="several channels"), test_plain_loop.CHECKS[1::3]),
     ],
